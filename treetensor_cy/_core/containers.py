@@ -1,0 +1,146 @@
+"""Which Python types are nodes, and how those without C support come apart."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from .kinds import Kind, Rules
+from .node import Node
+
+CONSTANT, NUMBER, ARRAY, COLUMN, TENSOR, TREE, DICT, LIST, TUPLE, OTHER = map(int, Kind)
+
+
+@dataclasses.dataclass(frozen=True)
+class Container:
+    """One family of container types.
+
+    `take` gives the children, as a dict (paired by key) or a sequence (paired by position),
+    and a context. `rebuild(cls, children, context)` is its inverse.
+    """
+
+    take: Callable[[Any], tuple[Any, Any]]
+    rebuild: Callable[[Any, Any, Any], Any]
+    is_mapping: bool = False
+    is_registered: bool = False
+
+
+class TensorLike:
+    """Base of the leaves that are not a `torch.Tensor` but take part in its operations."""
+
+    __slots__ = ()
+
+
+class RowData:
+    """Base of the leaves that hold one Python value per row."""
+
+    __slots__ = ()
+
+
+def rebuild_dataclass(cls: Any, fields: Mapping[str, Any], context: Any = None) -> Any:
+    # Skips __init__: __post_init__ has already run on the original.
+    instance = object.__new__(cls)
+    for name, value in fields.items():
+        object.__setattr__(instance, name, value)
+    return instance
+
+
+def _take_dataclass(instance: Any) -> tuple[dict[str, Any], None]:
+    names = [field.name for field in dataclasses.fields(instance)]
+    return {name: getattr(instance, name) for name in names if hasattr(instance, name)}, None
+
+
+def _take_mapping(mapping: Any) -> tuple[dict[Any, Any], None]:
+    return dict(mapping.items()), None
+
+
+def _take_sequence(sequence: Any) -> tuple[list[Any], None]:
+    return list(sequence), None
+
+
+MAPPING = Container(_take_mapping, lambda cls, items, _: cls(items), is_mapping=True)
+DEFAULTDICT = Container(
+    lambda mapping: (dict(mapping), mapping.default_factory),
+    lambda cls, items, factory: cls(factory, items),
+    is_mapping=True,
+)
+SEQUENCE = Container(_take_sequence, lambda cls, items, _: cls(items))
+NAMEDTUPLE = Container(_take_sequence, lambda cls, items, _: cls._make(items))
+DEQUE = Container(lambda queue: (list(queue), queue.maxlen), lambda cls, items, n: cls(items, n))
+DATACLASS = Container(_take_dataclass, rebuild_dataclass)
+
+_EXACT: dict[type, int] = {dict: DICT, list: LIST, tuple: TUPLE}
+_registered: dict[type, Container] = {}
+
+
+def is_namedtuple(cls: type) -> bool:
+    return issubclass(cls, tuple) and hasattr(cls, "_fields") and hasattr(cls, "_make")
+
+
+def leaf_kind(cls: type) -> int:
+    if issubclass(cls, (torch.Tensor, TensorLike)) or hasattr(cls, "is_tensor_stand_in"):
+        return TENSOR
+    if issubclass(cls, RowData):
+        return COLUMN
+    if issubclass(cls, np.ndarray):
+        return ARRAY
+    if issubclass(cls, (int, float, complex, np.number, np.bool_)):
+        return CONSTANT if issubclass(cls, np.timedelta64) else NUMBER
+    return CONSTANT
+
+
+def classify_plain(cls: type) -> int | Container:
+    """The nodes of `ttorch.pytree`: exact container types, as in torch."""
+    if cls is dict or cls is list or cls is tuple:
+        return _EXACT[cls]
+    if issubclass(cls, Node):
+        return TREE
+    if issubclass(cls, torch.Tensor):
+        return TENSOR
+    if cls in _registered:
+        return _registered[cls]
+    if is_namedtuple(cls):
+        return NAMEDTUPLE
+    if cls is OrderedDict:
+        return MAPPING
+    if cls is defaultdict:
+        return DEFAULTDICT
+    if cls is deque:
+        return DEQUE
+    if issubclass(cls, tuple) and cls.__module__ == "torch.return_types":
+        return SEQUENCE
+    return leaf_kind(cls)
+
+
+def classify_tree(cls: type) -> int | Container:
+    """The nodes of a tree tensor: also subclasses, any mapping and any dataclass."""
+    answer = classify_plain(cls)
+    if not isinstance(answer, int) or answer != CONSTANT or cls is torch.Size or cls is str:
+        return answer
+    if issubclass(cls, Mapping):
+        return MAPPING
+    if issubclass(cls, (list, tuple)):
+        return SEQUENCE
+    return DATACLASS if hasattr(cls, "__dataclass_fields__") else CONSTANT
+
+
+PLAIN_RULES = Rules(classify_plain)
+TREE_RULES = Rules(classify_tree, for_tensors=True, lists_need_data=True)
+# In a tree of Python values, `(True, False)` is what the node `(h, c)` has become.
+VALUE_RULES = Rules(classify_tree, for_tensors=True)
+
+
+def register(cls: type, container: Container) -> None:
+    if not isinstance(cls, type):
+        raise TypeError(f"only a class can be registered, got {cls!r}")
+    answer = classify_plain(cls)
+    if answer is not NAMEDTUPLE and answer != CONSTANT:
+        raise ValueError(f"{cls.__qualname__} is already registered as a node or a leaf")
+    _registered[cls] = container
+    for rules in (PLAIN_RULES, TREE_RULES, VALUE_RULES):
+        rules.forget()

@@ -1,0 +1,66 @@
+"""Paths in error messages. Nothing here runs unless something has failed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+MAX_DEPTH = 256
+_MAX_LISTED = 12
+
+Path = tuple[Any, ...]
+
+
+def format_path(path: Iterable[Any], sep: str = ".") -> str:
+    """`("obs", "state", 0)` as `obs.state[0]`."""
+    parts: list[str] = []
+    for key in path:
+        parts.append((sep if parts else "") + key if isinstance(key, str) else f"[{key!r}]")
+    return "".join(parts) if parts else "the root"
+
+
+def list_some(items: Sequence[str]) -> str:
+    shown = ", ".join(items[:_MAX_LISTED])
+    return shown + (f" and {len(items) - _MAX_LISTED} more" if len(items) > _MAX_LISTED else "")
+
+
+def format_paths(paths: Iterable[Path]) -> str:
+    return list_some([format_path(path) for path in paths])
+
+
+def extend_message(error: BaseException, text: str) -> None:
+    """Add to what `str(error)` shows, keeping the error's type and traceback."""
+    if error.args and isinstance(error.args[0], str):
+        error.args = (f"{error.args[0]} ({text})", *error.args[1:])
+    else:
+        error.args = (*error.args, text)
+
+
+def add_path(error: BaseException, path: Path) -> None:
+    if path:
+        extend_message(error, f"at {format_path(path)}")
+
+
+def too_deep() -> RecursionError:
+    return RecursionError(f"the tree is nested more than {MAX_DEPTH} deep, or holds a cycle")
+
+
+def bad_key(key: Any, parent: Path = ()) -> TypeError:
+    return TypeError(
+        f"keys must be strings, got {key!r} ({type(key).__name__}) in {format_path(parent)}"
+    )
+
+
+class Mismatch(Exception):
+    """Two structures differ. Callers turn it into the error that their API promises."""
+
+    def __init__(self, missing: list[Path], extra: list[Path], clashes: list[str]) -> None:
+        parts = [f"missing {format_paths(missing)}"] if missing else []
+        parts += [f"extra {format_paths(extra)}"] if extra else []
+        parts += [list_some(clashes)] if clashes else []
+        super().__init__("; ".join(parts))
+
+
+def differs(mismatch: Mismatch, index: int, in_list: bool) -> KeyError:
+    who = f"sample {index}" if in_list else f"operand {index}"
+    return KeyError(f"{who} differs in structure from the first: {mismatch}")

@@ -1,0 +1,45 @@
+from cpython.object cimport Py_TYPE, PyObject, PyTypeObject
+
+
+cpdef enum Kind:
+    # Leaves. From ARRAY on, they make the list that holds them a node.
+    CONSTANT
+    NUMBER
+    ARRAY
+    COLUMN
+    TENSOR
+    # Nodes.
+    TREE
+    DICT
+    LIST
+    TUPLE
+    OTHER  # taken apart by a `Container`
+
+
+cdef class Rules:
+    cdef readonly object classify       # type -> Kind or Container
+    cdef readonly bint for_tensors      # keys are strings, and lists pair with tuples
+    cdef readonly bint lists_need_data  # a list of plain values is a leaf
+    cdef dict cache                     # type -> (kind, Container or None)
+    cdef PyTypeObject* tensor_type
+    cdef PyObject* recent_types[16]     # direct-mapped front of `cache`, which owns them
+    cdef Kind recent_kinds[16]
+
+    cdef tuple lookup(self, cls)
+    cdef int remember(self, cls) except -1
+    cdef object container_of(self, obj)
+    cpdef forget(self)
+
+
+cdef inline size_t bucket_of(void* cls) noexcept:
+    return (<size_t>cls >> 4 ^ <size_t>cls >> 10) & 15
+
+
+cdef inline int kind_of(Rules rules, obj) except -1:
+    cdef PyTypeObject* cls = Py_TYPE(obj)
+    if cls == rules.tensor_type:
+        return TENSOR
+    cdef size_t bucket = bucket_of(cls)
+    if rules.recent_types[bucket] == <PyObject*>cls:
+        return rules.recent_kinds[bucket]
+    return rules.remember(<object>cls)

@@ -1,0 +1,276 @@
+"""The one walk: a nested object becomes a `Structure` and a list of leaves, and back."""
+
+from cpython.dict cimport PyDict_Next
+from cpython.list cimport PyList_AsTuple
+from cpython.object cimport Py_SIZE, Py_TYPE
+from cpython.sequence cimport PySequence_Fast_GET_ITEM
+
+from treetensor_cy._core.kinds cimport (
+    ARRAY,
+    CONSTANT,
+    DICT,
+    LIST,
+    OTHER,
+    TREE,
+    TUPLE,
+    kind_of,
+)
+from treetensor_cy._core.node cimport new_node, open_node
+
+from treetensor_cy._core import containers, errors
+from treetensor_cy._core.node import Node
+
+
+cdef int MAX_DEPTH = errors.MAX_DEPTH
+
+
+cdef object take_apart(container, obj, list context_out):
+    children, context = container.take(obj)
+    if type(children) not in (dict, list, tuple):
+        raise TypeError(f"the children of {type(obj).__name__} must be a dict, list or tuple")
+    context_out.append(context)
+    return children
+
+
+cdef class Structure:
+    """The shape of a nested object, without its leaves."""
+
+    cdef list read(self, obj, Rules rules, is_leaf):
+        cdef list leaves = []
+        self.rules = rules
+        self.owned = []
+        self.entries.reserve(16)
+        self.read_node(obj, NULL, leaves, is_leaf, 0)
+        self.num_leaves = len(leaves)
+        return leaves
+
+    cdef int read_node(self, obj, PyObject* key, list leaves, is_leaf, int depth) except -1:
+        """Append `obj`. Returns whether it holds data rather than only plain values."""
+        cdef int kind = kind_of(self.rules, obj)
+        cdef Py_ssize_t at = self.entries.size(), first = len(leaves), size, i = 0, cursor = 0
+        cdef Entry leaf = Entry(CONSTANT, False, False, 0, at + 1, first, key, NULL, NULL, NULL)
+        cdef Entry node = leaf
+        cdef PyObject* child_key
+        cdef PyObject* child
+        self.entries.push_back(leaf)
+        if is_leaf is not None and is_leaf(obj):
+            kind = ARRAY
+        if kind < TREE:
+            leaves.append(obj)
+            return kind >= ARRAY
+        if depth >= MAX_DEPTH:
+            raise errors.too_deep()
+
+        node.kind = kind
+        node.cls = <PyObject*>Py_TYPE(obj)
+        self.owned.append(<object>node.cls)
+        node.mapping = kind == TREE or kind == DICT
+        cdef bint holds_data = node.mapping
+        if kind == OTHER:
+            container = self.rules.container_of(obj)
+            self.owned.append(container)
+            children = take_apart(container, obj, self.owned)
+            node.container = <PyObject*>container
+            node.context = <PyObject*>self.owned[len(self.owned) - 1]
+            node.mapping = container.is_mapping
+            holds_data = node.mapping or container.is_registered
+            if not node.mapping and container is not containers.NAMEDTUPLE:
+                self.runs_user_code = True
+        else:
+            children = open_node(obj) if kind == TREE else obj
+        node.keyed = isinstance(children, dict)
+        node.arity = size = len(children)
+        # Until the subtree is complete, `entry_path` must see it as reaching to the end.
+        node.end = -1
+        self.entries[at] = node
+
+        if node.keyed:
+            while i < size and PyDict_Next(children, &cursor, &child_key, &child):
+                value = <object>child
+                self.owned.append(<object>child_key)
+                if self.rules.for_tensors and not isinstance(<object>child_key, str):
+                    raise errors.bad_key(<object>child_key, self.entry_path(at))
+                holds_data |= self.read_node(value, child_key, leaves, is_leaf, depth + 1)
+                i += 1
+        else:
+            while i < size and i < Py_SIZE(children):
+                value = <object>PySequence_Fast_GET_ITEM(children, i)
+                holds_data |= self.read_node(value, NULL, leaves, is_leaf, depth + 1)
+                i += 1
+        if i != size or len(children) != size:
+            where = errors.format_path(self.entry_path(at))
+            raise RuntimeError(f"the container at {where} changed size during the walk")
+
+        if holds_data or not self.rules.lists_need_data:
+            self.entries[at].end = self.entries.size()
+            return holds_data
+        self.entries.resize(at)
+        self.entries.push_back(leaf)
+        del leaves[first:]
+        leaves.append(obj)
+        return False
+
+    cdef Py_ssize_t leaves_end(self, Py_ssize_t at) noexcept:
+        cdef size_t end = self.entries[at].end
+        return self.num_leaves if end == self.entries.size() else self.entries[end].first
+
+    cdef list children_at(self, Py_ssize_t at):
+        """The `(key or index, entry)` of each child."""
+        cdef list found = []
+        cdef Py_ssize_t child = at + 1, i
+        for i in range(self.entries[at].arity):
+            if child < 0 or child >= <Py_ssize_t>self.entries.size():
+                break
+            found.append((<object>self.entries[child].key if self.entries[at].keyed else i, child))
+            child = self.entries[child].end
+        return found
+
+    cdef tuple entry_path(self, Py_ssize_t target):
+        cdef Py_ssize_t at = 0
+        path = []
+        while at != target:
+            key, at = [pair for pair in self.children_at(at) if pair[1] <= target].pop()
+            path.append(key)
+        return tuple(path)
+
+    cpdef tuple path(self, Py_ssize_t position):
+        """The keys and indices that lead to one leaf."""
+        cdef size_t at
+        for at in range(self.entries.size()):
+            if self.entries[at].kind == CONSTANT and self.entries[at].first == position:
+                return self.entry_path(at)
+        raise IndexError(f"no leaf {position}")
+
+    cdef int collect_paths(self, Py_ssize_t at, tuple prefix, list out, bint empty) except -1:
+        if self.entries[at].kind == CONSTANT or (empty and self.entries[at].arity == 0):
+            out.append(prefix)
+            return 0
+        for key, child in self.children_at(at):
+            self.collect_paths(child, prefix + (key,), out, empty)
+        return 0
+
+    def paths(self, bint with_empty_nodes=False):
+        cdef list out = []
+        self.collect_paths(0, (), out, with_empty_nodes)
+        return out
+
+    cpdef object build(self, list leaves, family=None):
+        """Put `leaves` into new containers.
+
+        Mappings become `family`, a tree class or `dict`, unless their type is a subclass of
+        that tree class. With no family every node gets its original type.
+        """
+        if len(leaves) != self.num_leaves:
+            raise ValueError(f"expected {self.num_leaves} leaves, got {len(leaves)}")
+        if not (family is None or family is dict or issubclass(family, Node)):
+            raise TypeError(f"{family} is not a tree class")
+        # A constructor could shrink the caller's list under us.
+        return self.build_node(0, list(leaves) if self.runs_user_code else leaves, family)
+
+    cdef object build_children(self, Py_ssize_t at, list leaves, family):
+        cdef Entry* entries = self.entries.data()
+        cdef Py_ssize_t child = at + 1
+        cdef dict keyed = None
+        cdef list ordered = None
+        if entries[at].keyed:
+            keyed = {}
+        else:
+            ordered = []
+        while child < entries[at].end:
+            if entries[child].kind == CONSTANT:
+                value = leaves[entries[child].first]
+            else:
+                value = self.build_node(child, leaves, family)
+            if entries[at].keyed:
+                keyed[<object>entries[child].key] = value
+            else:
+                ordered.append(value)
+            child = entries[child].end
+        if entries[at].keyed:
+            return keyed
+        return ordered
+
+    cdef object node_type(self, Py_ssize_t at, family):
+        cls = <object>self.entries[at].cls
+        if cls is family or family is None:
+            return cls
+        return cls if self.entries[at].kind == TREE and issubclass(cls, family) else family
+
+    cdef object build_node(self, Py_ssize_t at, list leaves, family):
+        cdef Entry* entry = &self.entries[at]
+        if entry.kind == CONSTANT:
+            return leaves[entry.first]
+        children = self.build_children(at, leaves, family)
+        if entry.mapping and family is dict:
+            return children
+        if entry.kind == TREE or (entry.mapping and family is not None):
+            return new_node(self.node_type(at, family), children)
+        if entry.kind == DICT or entry.kind == LIST:
+            return children
+        if entry.kind == TUPLE:
+            return PyList_AsTuple(children)
+        container = <object>entry.container
+        return container.rebuild(<object>entry.cls, children, <object>entry.context)
+
+    cdef bint same_as(self, Structure other) except -1:
+        """Equal node types, keys, order and contexts."""
+        cdef size_t at
+        cdef Entry* mine
+        cdef Entry* theirs
+        if self is other:
+            return True
+        if self.entries.size() != other.entries.size():
+            return False
+        for at in range(self.entries.size()):
+            mine, theirs = &self.entries[at], &other.entries[at]
+            if mine.cls != theirs.cls or mine.end != theirs.end:
+                return False
+            if not (equal(mine.key, theirs.key) and equal(mine.context, theirs.context)):
+                return False
+        return True
+
+    def fold(self, on_leaf, on_node):
+        """Reduce bottom-up: `on_leaf(position)` and `on_node(cls, children, context)`."""
+        return fold_node(self, 0, on_leaf, on_node)
+
+
+cdef object fold_node(Structure structure, Py_ssize_t at, on_leaf, on_node):
+    cdef Entry entry = structure.entries[at]
+    if entry.kind == CONSTANT:
+        return on_leaf(entry.first)
+    folded = {
+        key: fold_node(structure, child, on_leaf, on_node)
+        for key, child in structure.children_at(at)
+    }
+    context = <object>entry.context if entry.context != NULL else None
+    return on_node(<object>entry.cls, folded if entry.keyed else list(folded.values()), context)
+
+
+cdef inline bint equal(PyObject* left, PyObject* right) except -1:
+    return left == right or (left != NULL and right != NULL and <object>left == <object>right)
+
+
+cdef class StandIn:
+    is_tensor_stand_in = True
+
+
+cdef class Packed(Deferred):
+    cdef bint has_key(self, name) except -1:
+        cdef Entry* entries = self.structure.entries.data()
+        cdef Py_ssize_t child = 1
+        cdef Py_hash_t wanted = hash(name)
+        while child < entries[0].end:
+            if hash(<object>entries[child].key) == wanted and <object>entries[child].key == name:
+                return True
+            child = entries[child].end
+        return False
+
+
+cdef Structure new_structure():
+    return Structure.__new__(Structure)
+
+
+def flatten(obj, Rules rules not None=containers.TREE_RULES):
+    """Returns `(leaves, structure)`."""
+    cdef Structure structure = new_structure()
+    return structure.read(obj, rules, None), structure

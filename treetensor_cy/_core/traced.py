@@ -1,0 +1,237 @@
+"""The walk again, in the Python that torch.compile can trace.
+
+It has the interface of `structure` and `call`, and is used only while Dynamo traces.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from . import errors
+from .containers import (
+    ARRAY,
+    COLUMN,
+    CONSTANT,
+    DICT,
+    OTHER,
+    TENSOR,
+    TREE,
+    TREE_RULES,
+    classify_tree,
+)
+from .errors import Path
+
+
+def kind(obj: Any) -> int:
+    answer = classify_tree(type(obj))
+    return answer if isinstance(answer, int) else OTHER
+
+
+def is_tree(obj: Any) -> bool:
+    answer = classify_tree(type(obj))
+    return answer in (TREE, DICT) if isinstance(answer, int) else answer.is_mapping
+
+
+def children(node: Any) -> dict[str, Any]:
+    assert node.__opened__
+    return node.__children__
+
+
+def set_children(node: Any, items: dict[str, Any]) -> None:
+    object.__setattr__(node, "__children__", items)
+
+
+def _take(obj: Any) -> tuple[Any, Any]:
+    answer = classify_tree(type(obj))
+    if not isinstance(answer, int):
+        return answer.take(obj)
+    return (children(obj) if answer == TREE else obj), None
+
+
+def _pairs(items: Any) -> list[tuple[Any, Any]]:
+    return list(items.items() if isinstance(items, dict) else enumerate(items))
+
+
+class Structure:
+    """One node, or a leaf if `parts` is None."""
+
+    def __init__(self, obj: Any, leaves: list[Any], need_data: bool, at: Path = ()) -> None:
+        self.parts: Any = None
+        self.at = at
+        self.holds_data = kind(obj) >= ARRAY
+        found: list[Any] = []
+        if kind(obj) >= TREE:
+            if len(at) >= errors.MAX_DEPTH:
+                raise errors.too_deep()
+            items, self.context = _take(obj)
+            self.cls, self.mapping, self.keyed = type(obj), is_tree(obj), isinstance(items, dict)
+            parts = {}
+            for key, value in _pairs(items):
+                if self.keyed and not isinstance(key, str):
+                    raise errors.bad_key(key, at)
+                parts[key] = Structure(value, found, need_data, (*at, key))
+            registered = getattr(classify_tree(self.cls), "is_registered", False)
+            self.holds_data = (
+                self.mapping or registered or any(part.holds_data for part in parts.values())
+            )
+            if self.holds_data or not need_data:
+                self.parts = parts
+        leaves.extend([obj] if self.parts is None else found)
+
+    def paths(self, with_empty_nodes: bool = False) -> list[Path]:
+        if self.parts is None or (with_empty_nodes and not self.parts):
+            return [self.at]
+        return [path for part in self.parts.values() for path in part.paths(with_empty_nodes)]
+
+    def path(self, position: int) -> Path:
+        return self.paths()[position]
+
+    def build(self, leaves: list[Any], family: Any) -> Any:
+        return self._build(iter(leaves), family)
+
+    def _build(self, leaves: Iterator[Any], family: Any) -> Any:
+        if self.parts is None:
+            return next(leaves)
+        built = {key: part._build(leaves, family) for key, part in self.parts.items()}
+        if self.mapping and family is dict:
+            return built
+        if self.mapping:
+            node = object.__new__(self.cls if issubclass(self.cls, family) else family)
+            set_children(node, built)
+            return node
+        items = built if self.keyed else list(built.values())
+        answer = classify_tree(self.cls)
+        if isinstance(answer, int):
+            return self.cls(items)
+        return answer.rebuild(self.cls, items, self.context)
+
+    def match(self, obj: Any, broadcast: bool, own: list[Any], out: list[Any]) -> None:
+        if self.parts is None:
+            out.append(obj)
+        elif kind(obj) < TREE and broadcast:
+            for _ in self.paths():
+                out.append(own[len(out)] if _is_carried(own[len(out)]) else obj)
+        else:
+            items = dict(_pairs(_take(obj)[0])) if kind(obj) >= TREE else {}
+            missing = [(*self.at, key) for key in self.parts if key not in items]
+            extra = [(*self.at, key) for key in items if key not in self.parts]
+            if missing or extra:
+                raise errors.Mismatch(missing, extra, [])
+            for key, part in self.parts.items():
+                part.match(items[key], broadcast, own, out)
+
+
+def _is_carried(leaf: Any) -> bool:
+    return kind(leaf) in (CONSTANT, COLUMN) and not isinstance(leaf, tuple)
+
+
+def flatten(obj: Any, rules: Any = None) -> tuple[list[Any], Structure]:
+    leaves: list[Any] = []
+    return leaves, Structure(obj, leaves, rules is None or rules is TREE_RULES)
+
+
+def _places(values: list[Any]) -> list[tuple[int, int]]:
+    places = []
+    for argument, value in enumerate(values):
+        if is_tree(value):
+            places.append((argument, -1))
+        elif isinstance(value, (list, tuple)):
+            places += [(argument, item) for item, member in enumerate(value) if is_tree(member)]
+    return places
+
+
+def has_tree(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    return len(_places([*args, *kwargs.values()])) > 0
+
+
+class Call:
+    def __init__(
+        self,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        peek: bool = False,
+        wanted: int = TENSOR,
+        rules: Any = None,
+    ) -> None:
+        self.values, self.keywords = [*args, *kwargs.values()], list(kwargs)
+        self.places = _places(self.values)
+        self.operands = [self.values[a] if i < 0 else self.values[a][i] for a, i in self.places]
+        self.wanted, self.uniform, self.grown = wanted, True, False
+        self._align(self.operands[0], rules)
+        self.results = list(self.columns[0])
+        self.pending = [True] * len(self.results)
+        rows = enumerate(zip(*self.columns))
+        self.odd = [i for i, row in rows if any(kind(leaf) != wanted for leaf in row)]
+
+    def _align(self, lead: Any, rules: Any) -> None:
+        leaves, self.structure = flatten(lead, rules)
+        self.columns = [leaves]
+        for k, (_, item) in list(enumerate(self.places))[1:]:
+            column: list[Any] = []
+            try:
+                self.structure.match(self.operands[k], item < 0, leaves, column)
+            except errors.Mismatch as mismatch:
+                raise errors.differs(mismatch, k if item < 0 else item, item >= 0) from None
+            if item < 0 and any(is_tree(value) for value in column):
+                self.grown = True
+                spread = [_spread(leaf, other) for leaf, other in zip(leaves, column)]
+                return self._align(self.structure.build(spread, dict), rules)
+            self.columns.append(column)
+        return None
+
+    def arguments(self, position: int, leaves: list[Any] | None = None) -> tuple[Any, Any]:
+        values = [list(value) if type(value) is list else value for value in self.values]
+        for k, (argument, item) in enumerate(self.places):
+            leaf = self.columns[k][position] if leaves is None else leaves[k]
+            if item >= 0:
+                leaf = [*values[argument][:item], leaf, *values[argument][item + 1 :]]
+                leaf = leaf if type(self.values[argument]) is list else tuple(leaf)
+            values[argument] = leaf
+        positional = len(values) - len(self.keywords)
+        return tuple(values[:positional]), dict(zip(self.keywords, values[positional:]))
+
+    def run(self, target: Any) -> None:
+        for position in self.todo():
+            args, kwargs = self.arguments(position)
+            try:
+                result = invoke(target, args, kwargs)
+            except Exception as error:
+                errors.add_path(error, self.structure.path(position))
+                raise
+            self.uniform = self.uniform and kind(result) == self.wanted
+            self.put(position, result)
+
+    def put(self, position: int, result: Any) -> None:
+        self.results[position], self.pending[position] = result, False
+
+    def replace(self, argument: int, value: Any) -> None:
+        self.values[argument] = value
+
+    def todo(self) -> list[int]:
+        return [position for position, waiting in enumerate(self.pending) if waiting]
+
+    def build(self, family: Any) -> Any:
+        return self.structure.build(self.results, family)
+
+    def open(self) -> None:
+        """Reading a tree has already opened it."""
+
+    open_pending = open
+
+
+def _spread(leaf: Any, other: Any) -> Any:
+    values, structure = flatten(other)
+    if not is_tree(other):
+        return leaf
+    return structure.build([value if _is_carried(value) else leaf for value in values], dict)
+
+
+def invoke(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Call a function, or the method of that name."""
+    if isinstance(target, str):
+        return getattr(args[0], target)(*args[1:], **kwargs)
+    return target(*args, **kwargs)
+
+
+bind = Call

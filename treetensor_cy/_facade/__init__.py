@@ -1,0 +1,1 @@
+"""The tree classes, and the torch namespace mirrored over them."""

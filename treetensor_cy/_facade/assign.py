@@ -1,0 +1,239 @@
+"""`tree[index] = value`, all or nothing."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from .._core import errors
+from .._core.containers import ARRAY, NUMBER, TENSOR, TensorLike
+from .._core.node import Node
+from .._kernels import writes
+from . import alignment, paths
+from .column import Column, broadcast_cells, from_array, on_cpu, same_value, to_cells
+from .convert import holds_only_numbers, to_leaf
+from .engine import Engine, current, native
+from .moves import INDEX, clean_index, dims_used_by
+from .op import Call, tensor_positions, where_is
+from .sharing import untangle
+
+Commit = Callable[[], Any]
+
+
+def _selected_shape(shape: torch.Size, index: Any, known: dict[Any, Any]) -> tuple[int, ...]:
+    """The shape of `leaf[index]`, with bounds checked, without reading the leaf."""
+    used = dims_used_by(index)
+    leading = tuple(shape if used is None else shape[:used])
+    if leading not in known:
+        blank = torch.empty((), dtype=torch.bool, device="cpu").expand(leading)
+        known[leading] = tuple(blank[on_cpu(index)].shape)
+    return (*known[leading], *shape[len(leading) :])
+
+
+def _check_writable(leaf: torch.Tensor) -> None:
+    if leaf.layout != torch.strided:
+        raise TypeError(f"cannot write rows of a {leaf.layout} tensor")
+    if leaf.is_inference() and not torch.is_inference_mode_enabled():
+        raise RuntimeError("cannot write to an inference tensor outside inference mode")
+    if leaf.requires_grad and torch.is_grad_enabled():
+        if leaf.is_leaf or (leaf._base is not None and leaf._base.is_leaf):
+            raise RuntimeError("cannot write to a leaf that requires grad; use torch.no_grad()")
+
+
+def _as_source(value: Any, leaf: torch.Tensor) -> torch.Tensor:
+    if isinstance(value, (list, tuple)) and holds_only_numbers(value):
+        value = np.asarray(value)  # keeps a Python float's precision
+    if isinstance(value, (int, float, complex)) and not isinstance(value, np.generic):
+        kind = torch.result_type(torch.zeros((), dtype=torch.bool), value)
+    else:
+        value = to_leaf(value)
+        if not isinstance(value, torch.Tensor):
+            raise TypeError(f"cannot write {type(value).__name__} into a tensor")
+        kind = value.dtype
+    if kind.is_complex and not leaf.is_complex() or (
+        kind.is_floating_point and not (leaf.is_floating_point() or leaf.is_complex())
+    ):
+        raise TypeError(f"writing {kind} into {leaf.dtype} would lose data; convert it first")
+    if not isinstance(value, torch.Tensor):
+        return torch.full((), value, dtype=leaf.dtype, device=leaf.device)
+    if value.layout != torch.strided:
+        raise TypeError(f"cannot write a {value.layout} tensor into a dense one")
+    return value.to(device=leaf.device, dtype=leaf.dtype)
+
+
+def _check_fit(source: torch.Tensor, selected: tuple[int, ...]) -> None:
+    shape = tuple(source.shape)
+    while len(shape) > len(selected) and shape[0] == 1:
+        shape = shape[1:]
+    pairs = zip(reversed(shape), reversed(selected))
+    if len(shape) > len(selected) or any(n not in (1, m) for n, m in pairs):
+        raise RuntimeError(
+            f"a value of shape {list(source.shape)} does not fit the rows' {list(selected)}"
+        )
+
+
+def _check_overlap(leaf: torch.Tensor, index: Any) -> None:
+    if 0 in leaf.stride() and leaf.numel() > 1:
+        view = leaf[index] if type(index) is int or type(index) is slice else leaf
+        if any(step == 0 and size > 1 for step, size in zip(view.stride(), view.shape)):
+            raise RuntimeError("cannot write to an expanded tensor; clone() it first")
+
+
+def _prepare(engine: Engine, call: Call, position: int, known: dict[Any, Any]) -> Any:
+    """The source for one leaf, once it is certain that writing it cannot fail."""
+    (leaf, index, value), _ = call.arguments(position)
+    if isinstance(leaf, TensorLike):
+        return leaf.checked_source(index, value)
+    if engine is native:
+        _check_writable(leaf)
+        _check_overlap(leaf, index)
+    selected = _selected_shape(leaf.shape, clean_index(index), known)
+    source = _as_source(value, leaf)
+    _check_fit(source, selected)
+    return source
+
+
+def _promoted(call: Call, position: int, index: Any, incoming: Any) -> Column:
+    """A constant as a Column, so that one row can hold another value."""
+    leaves = [call.columns[0][i] for i in tensor_positions(call)]
+    used = dims_used_by(index)
+    shape = leaves[0].shape[: max(used or 1, 1)] if leaves else None
+    if isinstance(incoming, Column) and index is Ellipsis:
+        shape = incoming.shape
+    whole = all(leaf.untyped_storage().nbytes() <= leaf.nbytes for leaf in leaves)
+    if not shape or not whole or any(leaf.shape[: len(shape)] != shape for leaf in leaves):
+        raise ValueError(
+            f"cannot keep {incoming!r} at {where_is(call, position)}, which holds one constant for "
+            "all rows; make it a Column first, as new_batch() does"
+        )
+    return from_array(np.array(np.broadcast_to(to_cells(call.columns[0][position]), shape)))
+
+
+def _rebind(engine: Engine, call: Call, position: int, value: Any) -> Commit:
+    """Replace one leaf of the destination, rebuilding any tuple on the way."""
+
+    def replaced(node: Any, path: tuple[Any, ...]) -> Any:
+        if not path:
+            return value
+        parts = paths.parts_of(engine, node) or {}
+        child = replaced(parts[path[0]], path[1:])
+        if not isinstance(node, (Node, dict)):
+            return paths.like(engine, node, {**parts, path[0]: child})
+        parts[path[0]] = child
+        return node
+
+    return lambda: replaced(call.operands[0], call.structure.path(position))
+
+
+def _plan_value(engine: Engine, call: Call, index: Any, position: int) -> list[Commit]:
+    held, incoming = call.columns[0][position], call.columns[-1][position]
+    if not isinstance(held, Column) and same_value(held, incoming):
+        return []
+    if isinstance(held, Column) and held is incoming and index is Ellipsis:
+        return []
+    commits: list[Commit] = []
+    if isinstance(held, Column):
+        column = held
+    elif isinstance(incoming, Column) and all(same_value(held, v) for v in to_cells(incoming).flat):
+        return []
+    elif engine.kind(incoming) in (TENSOR, ARRAY) and not isinstance(to_leaf(incoming), Column):
+        raise TypeError(f"cannot write a tensor into the constant at {where_is(call, position)}")
+    elif index is Ellipsis and not isinstance(incoming, Column):
+        return [_rebind(engine, call, position, incoming)]
+    else:
+        column = _promoted(call, position, index, incoming)
+        commits.append(_rebind(engine, call, position, column))
+
+    used = 0 if index is Ellipsis else dims_used_by(index)
+    whole_rows = used is not None and used <= column.ndim
+    try:
+        if whole_rows:
+            slots = column.slots_at(index)
+        else:
+            slots = alignment.moved_slots(INDEX, call, position, [column.slots], _get_item)
+        if slots.ndim and isinstance(incoming, (list, tuple, np.ndarray)):
+            incoming = Column(incoming)
+        elif not slots.ndim and isinstance(incoming, Column) and incoming.shape != (1,):
+            incoming = incoming.tolist() if type(index) is int else incoming
+        values = broadcast_cells(incoming, slots.shape)
+    except (IndexError, RuntimeError) as error:
+        errors.add_path(error, call.structure.path(position))
+        raise
+    return [*commits, functools.partial(np.put, column.cells, slots.ravel(), values.ravel())]
+
+
+def _get_item(leaf: Any, index: Any, value: Any) -> Any:
+    return leaf[index]
+
+
+def plan_values(engine: Engine, call: Call, index: Any, positions: list[int]) -> list[Commit]:
+    """The writes to Columns and constants, checked but not yet made."""
+    if len(call.columns) == 1:
+        return []
+    return [commit for i in positions for commit in _plan_value(engine, call, index, i)]
+
+
+def _given_directly(engine: Engine, value: Any, path: errors.Path) -> bool:
+    """False where a scalar was spread over a subtree, which leaves its Columns alone."""
+    return paths.find(engine, value, path)[1] == len(path)
+
+
+def set_rows(tree: Any, index: Any, value: Any) -> None:
+    engine = current()
+    if not engine.is_tree(value) and engine.kind(to_leaf(value)) not in (TENSOR, NUMBER):
+        raise TypeError(f"rows take a tree, a dict or a number, got {type(value).__name__}")
+    call = engine.bind((tree, index, value), {})
+    if call.grown:
+        raise KeyError("the value has a subtree where the tree has a leaf")
+    planned = None
+    if engine is native and len(call.operands) == 2 and call.operands[1] is value:
+        planned = writes.RowWrite(call, index)
+        if planned.is_complete:
+            return planned.commit()
+
+    index = clean_index(index)
+    carried = [i for i in call.odd if engine.kind(call.columns[0][i]) != TENSOR]
+    for position in carried:
+        call.put(position, None)
+    if not engine.is_tree(value):
+        carried = []
+    carried = [
+        i
+        for i in carried
+        if call.columns[0][i] is not call.columns[-1][i]
+        or _given_directly(engine, value, call.structure.path(i))
+    ]
+    commits = plan_values(engine, call, index, carried)
+    if call.todo():
+        commits = _plan_tensors(engine, call, index, value) + commits
+    if planned is not None:
+        planned.commit()
+    for commit in commits:
+        commit()
+
+
+def _plan_tensors(engine: Engine, call: Call, index: Any, value: Any) -> list[Commit]:
+    index_is_tree = engine.has_tree((index,), {})
+    if not index_is_tree:
+        call.replace(1, index)
+    for position in call.todo() if engine.is_tree(value) else ():
+        if engine.kind(call.columns[-1][position]) == ARRAY:
+            call.columns[-1][position] = to_leaf(call.columns[-1][position])
+    value = to_leaf(value) if engine.kind(value) == ARRAY else value
+    untangle(engine, call, [call.operands[0], index, value], False)
+    commits: list[Commit] = []
+    known: dict[Any, Any] = {}
+    for position in call.todo():
+        try:
+            source = _prepare(engine, call, position, {} if index_is_tree else known)
+        except Exception as error:
+            errors.add_path(error, call.structure.path(position))
+            raise
+        (leaf, leaf_index, _), _ = call.arguments(position)
+        commits.append(functools.partial(operator.setitem, leaf, leaf_index, source))
+    return commits

@@ -1,0 +1,70 @@
+"""The one rule that turns users' values into leaves."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from .._core import errors
+from .._core.containers import ARRAY, NUMBER, TENSOR, leaf_kind
+from .column import Column
+from .engine import Engine
+
+NUMERIC_KINDS = "biufc"
+
+
+def from_numpy(array: np.ndarray) -> torch.Tensor:
+    """Shares the array's memory where torch can."""
+    if isinstance(array, np.ma.MaskedArray):
+        raise TypeError("a masked array would lose its mask; use array.filled(value)")
+    shareable = array.flags.writeable and array.flags.aligned and array.dtype.isnative
+    if not shareable or (
+        not array.flags.c_contiguous or 1 in array.shape
+    ) and any(stride < 0 or stride % array.itemsize for stride in array.strides):
+        array = np.array(array, dtype=array.dtype.newbyteorder("="), order="C")
+    return torch.from_numpy(array)
+
+
+def holds_only_numbers(values: Any) -> bool:
+    kinds = set(map(type, values))
+    if any(issubclass(kind, (list, tuple)) for kind in kinds):
+        return all(isinstance(row, (list, tuple)) and holds_only_numbers(row) for row in values)
+    return all(leaf_kind(kind) == NUMBER for kind in kinds)
+
+
+def to_leaf(value: Any, dtype: Any = None, device: Any = None, copy: bool = False) -> Any:
+    kind = leaf_kind(type(value))
+    if kind == ARRAY and value.dtype.kind not in NUMERIC_KINDS:
+        return Column(value) if value.ndim else value[()]
+    if isinstance(value, np.generic) and kind == NUMBER:
+        value, kind = np.asarray(value), ARRAY
+    if kind == ARRAY:
+        value, kind = from_numpy(value), TENSOR
+    if kind == TENSOR:
+        if copy:
+            return value.detach().to(device=device, dtype=dtype, copy=True)
+        return value if dtype is None and device is None else value.to(device=device, dtype=dtype)
+    if kind == NUMBER or (isinstance(value, (list, tuple)) and holds_only_numbers(value)):
+        return torch.tensor(value, dtype=dtype, device=device)
+    if isinstance(value, (list, tuple)) or (copy and isinstance(value, Column)):
+        return Column(value)
+    return value
+
+
+def convert_tree(
+    engine: Engine, data: Any, family: type, convert: Callable[[Any], Any], ready: type | None
+) -> Any:
+    """New nodes over `convert` of each leaf. Leaves of the exact type `ready` stay as they are."""
+    leaves, structure = engine.flatten(data)
+    position = 0
+    try:
+        for position, leaf in enumerate(leaves):
+            if type(leaf) is not ready:
+                leaves[position] = convert(leaf)
+    except Exception as error:
+        errors.add_path(error, structure.path(position))
+        raise
+    return structure.build(leaves, family)

@@ -1,0 +1,156 @@
+"""In-place operations: check everything that can be checked, then write."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from .._core import errors
+from .._core.traced import invoke
+from .._kernels import hazards, packing
+from . import alignment, names
+from .assign import plan_values
+from .engine import Engine, native
+from .leafwise import can_pack, run_foreach, unwrap_operands
+from .op import Args, Call, Kwargs, Op, first_argument, is_raw, settle
+from .sharing import untangle
+
+
+def _bind_destination(op: Op, engine: Engine, args: Args, kwargs: Kwargs, peek: bool) -> Call:
+    if not args or not engine.is_tree(args[0]):
+        raise TypeError(f"{op.name} cannot write a tree into one tensor")
+    if not is_raw(args[0]):
+        engine.children(args[0])  # a write needs the real leaves
+    call = engine.bind(args, kwargs, peek)
+    if call.grown:
+        raise KeyError(f"{op.name} cannot write a subtree into a leaf")
+    return call
+
+
+def _traits(value: Any, with_shape: bool) -> Any:
+    if not isinstance(value, torch.Tensor):
+        return id(value) if with_shape else type(value)
+    return value.dtype, value.device, value.shape if with_shape else value.ndim == 0
+
+
+def _check_shapes(args: Args, kwargs: Kwargs, marked: list[Any]) -> None:
+    shape = args[0].shape
+    for key, value in [*enumerate(args), *kwargs.items()]:
+        if isinstance(value, torch.Tensor) and value.shape != shape:
+            facing = shape if key in marked else shape[len(shape) - value.ndim :]
+            if value.ndim > len(shape) or any(n not in (1, m) for n, m in zip(value.shape, facing)):
+                raise RuntimeError(
+                    f"an operand of shape {list(value.shape)} does not fit a leaf of {list(shape)}"
+                )
+
+
+def _emptied(value: Any) -> Any:
+    if not isinstance(value, torch.Tensor) or value.ndim == 0:
+        return value
+    return torch.empty(0, dtype=value.dtype, device=value.device)
+
+
+def _rehearse(op: Op, call: Call, target: Any, positions: list[int], marked: list[Any]) -> None:
+    """Raise what torch would raise at these positions, without writing."""
+    elementwise = op.name in names.IN_PLACE_ELEMENTWISE
+    seen = set()
+    call.open()
+    for position in positions:
+        args, kwargs = call.arguments(position)
+        if not isinstance(args[0], torch.Tensor) or args[0].layout != torch.strided:
+            continue
+        try:
+            if elementwise:
+                _check_shapes(args, kwargs, marked)
+            traits = tuple(_traits(v, not elementwise) for v in alignment.values_at(call, position))
+            if traits in seen:
+                continue
+            seen.add(traits)
+            if not elementwise:
+                scratch = torch.empty_like(args[0])
+            else:
+                scratch = torch.empty(0, dtype=args[0].dtype, device=args[0].device)
+                args, kwargs = tuple(map(_emptied, args)), {k: _emptied(v) for k, v in kwargs.items()}
+            invoke(target, (scratch, *args[1:]), kwargs)
+        except Exception as error:
+            errors.add_path(error, call.structure.path(position))
+            errors.extend_message(error, "nothing was written")
+            raise
+
+
+def _run_and_report(call: Call, target: Any, carried: list[int]) -> None:
+    try:
+        call.run(target)
+    except Exception as error:
+        untouched = {*call.todo(), *carried}
+        written = [path for i, path in enumerate(call.structure.paths()) if i not in untouched]
+        report = f"already written: {errors.format_paths(written)}"
+        errors.extend_message(error, report if written else "nothing was written")
+        raise
+
+
+def _update_traced(call: Call, target: Any) -> None:
+    # Addresses are unknown here. Computing on copies makes ties and overlaps harmless, and
+    # the compiler removes the copies.
+    def on_copy(leaf: Any, *args: Any, **kwargs: Any) -> Any:
+        return invoke(target, (leaf.clone(), *args), kwargs)
+
+    positions = call.todo()
+    call.run(on_copy)
+    for position in positions:
+        call.columns[0][position].copy_(call.results[position])
+
+
+def in_place(op: Op, engine: Engine, args: Args, kwargs: Kwargs) -> Any:
+    args, kwargs = first_argument(args, kwargs)
+    target, args, kwargs, marked = unwrap_operands(op.target, args, kwargs)
+    elementwise = op.name in names.IN_PLACE_ELEMENTWISE
+    call = _bind_destination(op, engine, args, kwargs, True)
+    carried = settle(engine, call, lists_are_data=elementwise) if call.odd else []
+    commits = plan_values(engine, call, ..., carried) if op.name == "copy_" and carried else []
+    if carried and op.name.rstrip("_") in alignment.ROW_MIXING:
+        alignment.refuse_mixing(op, call, carried)
+
+    if engine is not native:
+        _update_traced(call, target)
+    elif len(call.results) == 1:
+        _run_and_report(call, target, carried)
+    else:
+        if elementwise and not marked:
+            doubtful = hazards.doubtful_positions(call)
+        else:
+            # A rehearsal of an unknown operation could draw random numbers.
+            doubtful = call.todo() if elementwise or op.name in names.REHEARSED else []
+        if doubtful:
+            _rehearse(op, call, target, doubtful, marked)
+        shared = untangle(engine, call, [*args, *kwargs.values()], True)
+        if elementwise and not marked and can_pack(op, kwargs):
+            packing.update(call, target, shared)
+            if not shared:
+                run_foreach(call, op.name, True)
+        _run_and_report(call, target, carried)
+    for commit in commits:
+        commit()
+    return args[0]
+
+
+def redescribe(op: Op, engine: Engine, args: Args, kwargs: Kwargs) -> Any:
+    """`unsqueeze_`, `requires_grad_` and others that leave the values alone."""
+    call = _bind_destination(op, engine, args, kwargs, False)
+    carried = settle(engine, call) if call.odd else []
+    if op.name in names.IN_PLACE_RESHAPES:
+        for position in alignment.columns_among(call, carried):
+            raise alignment.misaligned(op, call, position)
+    if engine is native:
+        first_at: dict[int, int] = {}
+        for position in call.todo():
+            leaf = call.columns[0][position]
+            if first_at.setdefault(id(leaf), position) != position:
+                call.put(position, leaf)
+        if op.name in names.TRIED_ON_ALIAS:
+            trial = engine.bind(args, kwargs)
+            settle(engine, trial)
+            trial.run(lambda leaf, *rest, **named: invoke(op.target, (leaf.detach(), *rest), named))
+    _run_and_report(call, op.target, carried)
+    return args[0]

@@ -1,0 +1,204 @@
+"""The kinds of operation that give one new result per leaf."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from .._core.containers import TENSOR, VALUE_RULES
+from .._core.traced import invoke
+from .._kernels import grouping, packing
+from . import alignment, names
+from .classes import Object, Size, Tensor, is_inert
+from .convert import to_leaf
+from .engine import Engine, native
+from .op import Args, Call, Kwargs, Op, settle
+from .results import assemble
+
+_PACKABLE_KEYWORDS = frozenset(
+    "input other alpha value min max exponent weight end tensor1 tensor2 condition mask "
+    "rounding_mode decimals nan posinf neginf rtol atol equal_nan eps approximate "
+    "negative_slope min_val max_val beta threshold lambd".split()
+)
+
+
+class Leading:
+    """An operand that lines up with the first dimensions of each leaf. See `leading`."""
+
+    __slots__ = ("value",)
+    __array_ufunc__ = None
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+
+def leading(operand: Any) -> Leading:
+    """Align a tensor or a tree with the first dimensions of each leaf, not the last.
+
+    >>> import treetensor_cy as ttorch
+    >>> batch = ttorch.Tensor({"x": torch.ones(2, 3)})
+    >>> (batch * leading(torch.tensor([0.0, 2.0]))).x
+    tensor([[0., 0., 0.],
+            [2., 2., 2.]])
+    """
+    return Leading(to_leaf(operand) if isinstance(operand, (np.ndarray, list)) else operand)
+
+
+_WRAPPED = (Leading, np.ndarray)
+
+
+def _pad_leading(args: Args, kwargs: Kwargs, marked: list[Any]) -> tuple[Args, Kwargs]:
+    ndim = max(getattr(value, "ndim", 0) for value in (*args, *kwargs.values()))
+
+    def pad(key: Any, value: Any) -> Any:
+        if key not in marked or not isinstance(value, torch.Tensor):
+            return value
+        return value.reshape((*value.shape, *[1] * (ndim - value.ndim)))
+
+    padded = tuple(pad(index, value) for index, value in enumerate(args))
+    return padded, {key: pad(key, value) for key, value in kwargs.items()}
+
+
+def unwrap_operands(target: Any, args: Args, kwargs: Kwargs) -> tuple[Any, Args, Kwargs, list[Any]]:
+    """Turn arrays into tensors and take off `leading`, whose places come back in a list."""
+    for value in (*args, *kwargs.values()) if kwargs else args:
+        if isinstance(value, _WRAPPED):
+            break
+    else:
+        return target, args, kwargs, []
+    places = [*enumerate(args), *kwargs.items()]
+    marked = [key for key, value in places if isinstance(value, Leading)]
+
+    def unwrap(value: Any) -> Any:
+        if isinstance(value, Leading):
+            return value.value
+        return to_leaf(value) if isinstance(value, np.ndarray) else value
+
+    def aligned(*leaves: Any, **named: Any) -> Any:
+        return invoke(target, *_pad_leading(leaves, named, marked))
+
+    kwargs = {key: unwrap(value) for key, value in kwargs.items()}
+    return aligned if marked else target, tuple(unwrap(value) for value in args), kwargs, marked
+
+
+def can_pack(op: Op, kwargs: Kwargs) -> bool:
+    return op.name not in names.RANDOM and (not kwargs or _PACKABLE_KEYWORDS.issuperset(kwargs))
+
+
+def run_foreach(call: Call, name: str, in_place: bool) -> None:
+    kernel = names.FOREACH.get(name)
+    if kernel is not None:
+        grouping.run_foreach(call, kernel, name in ("mul", "mul_", "div", "div_"), in_place)
+
+
+def finish(
+    op: Op, engine: Engine, call: Call, carried: list[int], packed: bool, elementwise: bool = True
+) -> Any:
+    if carried:
+        alignment.carry(op, engine, call, carried, elementwise)
+    return packing.seal(call, Tensor) if packed else assemble(call, carried)
+
+
+def _into(op: Op, engine: Engine, args: Args, kwargs: Kwargs) -> Any:
+    out = kwargs["out"]
+    if not engine.has_tree((out,), {}):
+        raise TypeError(f"{op.name} of a tree needs a tree as out=, got {type(out).__name__}")
+    call = engine.bind(args, kwargs)
+    settle(engine, call)
+    call.run(op.target)
+    return out
+
+
+def general(op: Op, engine: Engine, args: Args, kwargs: Kwargs) -> Any:
+    """Call torch on each leaf. Any name that the table does not know comes here."""
+    if kwargs and kwargs.get("out") is not None:
+        return _into(op, engine, args, kwargs)
+    call = engine.bind(args, kwargs)
+    carried = settle(engine, call) if call.odd else []
+    call.run(op.target)
+    return finish(op, engine, call, carried, False, elementwise=False)
+
+
+def compute(
+    op: Op, engine: Engine, args: Args, kwargs: Kwargs
+) -> tuple[Call, list[int], bool, list[Any]]:
+    target, args, kwargs, marked = unwrap_operands(op.target, args, kwargs)
+    fast = engine is native and not marked and can_pack(op, kwargs)
+    call = engine.bind(args, kwargs, fast)
+    carried = settle(engine, call, lists_are_data=True) if call.odd else []
+    packed = False
+    if fast and len(call.results) >= packing.MIN_PACKED_LEAVES:
+        packed = packing.compute(call, target)
+        run_foreach(call, op.name, False)
+    call.run(target)
+    return call, carried, packed, marked
+
+
+def elementwise(op: Op, engine: Engine, args: Args, kwargs: Kwargs) -> Any:
+    if kwargs and kwargs.get("out") is not None:
+        target, args, kwargs, _ = unwrap_operands(op.target, args, kwargs)
+        return _into(Op(op.name, target, op.kind), engine, args, kwargs)
+    call, carried, packed, _ = compute(op, engine, args, kwargs)
+    return finish(op, engine, call, carried, packed)
+
+
+def where(op: Op, engine: Engine, args: Args, kwargs: Kwargs) -> Any:
+    """Elementwise, but it also chooses between the operands' Columns and constants."""
+    if len(args) + len(kwargs) == 1 or kwargs.get("out") is not None:
+        return (general if len(args) + len(kwargs) == 1 else elementwise)(op, engine, args, kwargs)
+    args = (*args, *(kwargs[key] for key in ("condition", "input", "other")[len(args) :]))
+    call, carried, packed, marked = compute(op, engine, args, {})
+    choosing = engine.is_tree(args[1]) and engine.is_tree(args[2])
+    for position in carried if choosing else ():
+        pair = alignment.values_at(call, position)[-2:]
+        call.results[position] = pair[0]
+        if not alignment.all_same(pair):
+            call.open()
+            rows = [_pad_leading(*call.arguments(i), marked)[0] for i in _computed(call, carried)]
+            masks = [torch.broadcast_tensors(*map(torch.as_tensor, row))[0] for row in rows]
+            call.results[position] = alignment.choose_values(op, call, position, masks, pair)
+    return finish(op, engine, call, carried, packed)
+
+
+def _computed(call: Call, carried: list[int]) -> list[int]:
+    return sorted(set(range(len(call.results))) - set(carried))
+
+
+def factory(op: Op, engine: Engine, args: Args, kwargs: Kwargs) -> Any:
+    """`randn`, `full` and the like, whose trees hold sizes and numbers rather than data."""
+    if kwargs.get("out") is not None:
+        return _into(op, engine, args, kwargs)
+    call = engine.bind(args, kwargs)
+    if isinstance(call.operands[0], Size):
+        # A pair of sizes, as for the state `(h, c)`, is a node.
+        call = engine.bind(args, kwargs, False, TENSOR, VALUE_RULES)
+    for position, value in enumerate(call.columns[0]):
+        if not isinstance(value, (int, float, tuple, list, torch.Tensor, np.ndarray, np.number)):
+            call.put(position, value)
+    call.run(op.target)
+    return call.build(Tensor)
+
+
+def inspect(op: Op, engine: Engine, args: Args, kwargs: Kwargs) -> Any:
+    """`shape`, `tolist` and others that describe each leaf."""
+    call = engine.bind(args, kwargs)
+    carried = settle(engine, call) if call.odd else []
+    call.run(op.target)
+    if op.name == "tolist":
+        for position in alignment.columns_among(call, carried):
+            call.results[position] = call.results[position].tolist()
+    if op.name in ("shape", "size") and len(args) + len(kwargs) == 1:
+        return call.build(Size)
+    return call.build(Object)
+
+
+def apply_to_values(function: Callable[..., Any], engine: Engine, args: Args) -> Call:
+    call = engine.bind(args, {}, False, TENSOR, VALUE_RULES)
+    for position, value in enumerate(call.columns[0]):
+        if is_inert(value):
+            call.put(position, value)
+    call.run(function)
+    return call

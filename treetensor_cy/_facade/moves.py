@@ -1,0 +1,197 @@
+"""The kinds of operation that move rows: indexing, reshaping, splitting, joining, cloning."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import numpy as np
+import torch
+
+from .._core import errors
+from .._core.containers import COLUMN, TENSOR
+from .._kernels import packing, rows
+from .._ragged import NestedTensor
+from . import alignment, names
+from .classes import Tensor
+from .convert import to_leaf
+from .engine import Engine, current, native
+from .leafwise import finish, general
+from .op import Args, Call, Kwargs, Op, convert_at, first_argument, is_raw, settle, where_is, without
+from .results import assemble
+
+
+def move(op: Op, engine: Engine, args: Args, kwargs: Kwargs) -> Any:
+    if kwargs.get("out") is not None or isinstance(args[-1] if args else None, torch.dtype):
+        return general(op, engine, args, kwargs)
+    call = engine.bind(args, kwargs)
+    carried = settle(engine, call) if call.odd else []
+    call.run(op.target)
+    if carried:
+        alignment.follow(op, call, carried)
+    return assemble(call, carried, op.name in names.SPLITS)
+
+
+INDEX = Op("indexing", operator.getitem, move)
+
+
+def dims_used_by(index: Any) -> int | None:
+    """How many leading dimensions an index consumes; None if that depends on the leaf."""
+    used = 0
+    for part in index if isinstance(index, tuple) else (index,):
+        if isinstance(part, torch.Tensor):
+            used += part.ndim if part.dtype in (torch.bool, torch.uint8) else 1
+        elif isinstance(part, (slice, int, np.integer)) and not isinstance(part, bool):
+            used += 1
+        elif part is not None and not isinstance(part, bool):
+            return None
+    return used
+
+
+def clean_index(index: Any) -> Any:
+    """Lists and arrays as tensors, made once for all leaves."""
+    if isinstance(index, tuple):
+        return tuple(clean_index(part) for part in index)
+    if isinstance(index, np.ndarray):
+        return to_leaf(index)
+    if isinstance(index, list) and len(index) > 0:
+        if isinstance(index[0], str):
+            raise TypeError("a list indexes rows; to choose keys, use pick(*keys)")
+        if all(isinstance(item, (int, np.integer, np.bool_)) for item in index):
+            masks = all(isinstance(item, (bool, np.bool_)) for item in index)
+            return torch.tensor(index, dtype=torch.bool if masks else torch.int64, device="cpu")
+    return index
+
+
+def get_rows(tree: Any, index: Any) -> Any:
+    engine = current()
+    is_view = type(index) is int or type(index) is slice
+    call = engine.bind((tree, index), {}, not is_view)
+    if not is_view and len(call.operands) == 1:
+        if engine is native:
+            rows.gather(call, index)
+        if not call.odd and not call.todo():
+            return call.build(Tensor)
+        index = clean_index(index)
+        call.replace(1, index)
+    if not call.odd:
+        call.run(operator.getitem)
+        return call.build(Tensor)
+
+    carried = [i for i in call.odd if engine.kind(call.columns[0][i]) != TENSOR]
+    for position in carried:
+        call.put(position, call.columns[0][position])
+    call.run(operator.getitem)
+    used = dims_used_by(index)
+    for position in alignment.columns_among(call, carried):
+        column = call.results[position]
+        if used is None or used > column.ndim:
+            alignment.follow(INDEX, call, [position])
+            continue
+        try:
+            call.results[position] = column[index]
+        except IndexError as error:
+            errors.add_path(error, call.structure.path(position))
+            raise
+    return call.build(Tensor)
+
+
+def clone(op: Op, engine: Engine, args: Args, kwargs: Kwargs) -> Any:
+    if engine is not native or kwargs or len(args) != 1:
+        return general(op, engine, args, kwargs)
+    call = engine.bind(args, kwargs, True)
+    carried = settle(engine, call) if call.odd else []
+    packed = packing.share(call)
+    rows.clone(call)
+    call.run(op.target)
+    return finish(op, engine, call, carried, packed)
+
+
+def _explain_shapes(call: Call, position: int, op: Op, dim: int) -> str | None:
+    """Names the first sample whose shape keeps it from joining the others."""
+    shapes = [list(getattr(leaf, "shape", ())) for leaf in alignment.values_at(call, position)]
+    if op.name != "stack" and shapes[0] and -len(shapes[0]) <= dim < len(shapes[0]):
+        at = dim % len(shapes[0])
+        compared = [shape[:at] + shape[at + 1 :] + [len(shape)] for shape in shapes]
+    else:
+        compared = shapes
+    for sample, shape in enumerate(compared):
+        if shape != compared[0]:
+            hint = "; pass ragged=True to keep each shape" if op.name == "stack" else ""
+            return f"sample {sample} has shape {shapes[sample]}, sample 0 has {shapes[0]}{hint}"
+    return None
+
+
+def _settle_samples(op: Op, engine: Engine, call: Call, waiting: set[int]) -> list[int]:
+    """Convert the samples' raw values. Returns the positions that hold no tensors."""
+    carried = []
+    raw = [is_raw(operand) for operand in call.operands]
+    for position in call.odd:
+        if position not in waiting:
+            continue
+        values = alignment.values_at(call, position)
+        if not all(type(value) is str for value in values):
+            values = [convert_at(call, k, position) if raw[k] else v for k, v in enumerate(values)]
+        tensors = [engine.kind(value) == TENSOR for value in values]
+        if any(tensors) and not all(tensors):
+            sample = tensors.index(not tensors[0])
+            raise TypeError(
+                f"cannot {op.name} {where_is(call, position)}: sample {sample} has "
+                f"{type(values[sample]).__name__}, sample 0 has {type(values[0]).__name__}"
+            )
+        if not tensors[0]:
+            call.put(position, values[0])
+            carried.append(position)
+    return carried
+
+
+def _stack_ragged(op: Op, call: Call, dim: int) -> None:
+    if op.name != "stack" or dim != 0:
+        raise ValueError("ragged=True is for stack along dim 0")
+    for position in call.todo():
+        leaves = alignment.values_at(call, position)
+        if any(leaf.shape != leaves[0].shape for leaf in leaves):
+            try:
+                call.put(position, NestedTensor(leaves))
+            except Exception as error:
+                errors.add_path(error, call.structure.path(position))
+                raise
+
+
+def join(op: Op, engine: Engine, args: Args, kwargs: Kwargs) -> Any:
+    args, kwargs = first_argument(args, kwargs)
+    ragged = kwargs.get("ragged", False)
+    if kwargs:
+        kwargs = without(kwargs, "ragged")
+        if kwargs.get("out") is not None:
+            return general(op, engine, args, kwargs)
+    if engine.is_tree(args[0]):
+        return general(op, engine, args, kwargs)
+    dim = args[1] if len(args) > 1 else kwargs.get("dim", kwargs.get("axis", 0))
+    call = engine.bind(args, kwargs, True)
+    only_trees = len(call.operands) == len(args[0]) and type(dim) is int
+    along_dim = op.name in ("stack", "cat", "concat", "concatenate")
+    known = len(args) + len(kwargs) == 1 or (len(args) == 2 and not kwargs) or list(kwargs) == ["dim"]
+    if engine is native and only_trees and along_dim and known:
+        rows.join(call, dim, op.name == "stack")
+    waiting = call.todo()
+    if not waiting:
+        return call.build(Tensor)
+
+    call.open()
+    carried = _settle_samples(op, engine, call, set(waiting)) if call.odd else []
+    if ragged:
+        _stack_ragged(op, call, dim)
+    try:
+        call.run(op.target)
+    except RuntimeError as error:
+        explanation = _explain_shapes(call, call.todo()[0], op, dim) if only_trees else None
+        if explanation is not None:
+            errors.extend_message(error, explanation)
+        raise
+    for position in carried:
+        if only_trees:
+            call.results[position] = alignment.join_values(op, call, position, along_dim and dim == 0)
+        elif engine.kind(call.results[position]) == COLUMN:
+            raise alignment.misaligned(op, call, position)
+    return call.build(Tensor)

@@ -1,0 +1,10 @@
+"""The engine outside torch.compile: the Cython walk, with the kernels."""
+
+from .._core.call import bind, has_tree, is_tree
+from .._core.containers import TREE_RULES
+from .._core.node import children, set_children
+from .._core.structure import flatten
+
+__all__ = ["bind", "children", "flatten", "has_tree", "is_tree", "kind", "set_children"]
+
+kind = TREE_RULES.kind

@@ -1,0 +1,183 @@
+"""Reaching into a tree by path, and reshaping its keys."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from .._core.containers import LIST, TREE, TUPLE, classify_tree
+from .._core.errors import Path, bad_key, format_path
+from .._core.node import Node
+from .engine import Engine
+
+_DROPPED = object()
+_MAX_COMPARED_KEYS = 1000
+
+
+def is_path(key: Any) -> bool:
+    if isinstance(key, tuple):
+        return len(key) > 0 and isinstance(key[0], str)
+    return isinstance(key, str)
+
+
+def as_path(key: Any) -> Path:
+    if not is_path(key):
+        raise bad_key(key)
+    return (key,) if isinstance(key, str) else key
+
+
+def nearest_keys(name: str, keys: Iterable[Any]) -> str:
+    names = [key for key, _ in zip(keys, range(_MAX_COMPARED_KEYS)) if isinstance(key, str)]
+    nearest = difflib.get_close_matches(name, names, n=5, cutoff=0)
+    return f"nearest keys: {', '.join(map(repr, nearest))}" if nearest else "it has no keys"
+
+
+def parts_of(engine: Engine, node: Any) -> dict[Any, Any] | None:
+    """A node's children by key or index; None for a leaf."""
+    if isinstance(node, Node):
+        return engine.children(node)
+    if engine.kind(node) < TREE:
+        return None
+    answer = classify_tree(type(node))
+    items = node if isinstance(answer, int) else answer.take(node)[0]
+    return items if isinstance(items, dict) else dict(enumerate(items))
+
+
+def find(engine: Engine, tree: Any, path: Path) -> tuple[Any, int]:
+    """The deepest value on the way, and how many steps of `path` lead to it."""
+    for depth, key in enumerate(path):
+        parts = parts_of(engine, tree)
+        if parts is None or not isinstance(key, (str, int)) or key not in parts:
+            return tree, depth
+        tree = parts[key]
+    return tree, len(path)
+
+
+def get(engine: Engine, tree: Any, path: Path) -> Any:
+    value, depth = find(engine, tree, path)
+    if depth < len(path):
+        parts = parts_of(engine, value)
+        hint = f"{format_path(path[:depth])} is a leaf"
+        if parts is not None:
+            hint = nearest_keys(str(path[depth]), parts)
+        raise KeyError(f"no {format_path(path)} in the tree; {hint}")
+    return value
+
+
+def _writable(engine: Engine, node: Any, path: Path) -> dict[str, Any]:
+    if not isinstance(node, Node):
+        where = format_path(path[:-1])
+        raise TypeError(
+            f"cannot change {format_path(path)}: {where} is a {type(node).__name__}, not a subtree"
+        )
+    return engine.children(node)
+
+
+def put(engine: Engine, tree: Any, path: Path, value: Any, wrap: Callable[[Any], Any]) -> None:
+    """Set `path`, making missing parents with `wrap`."""
+    parent, depth = find(engine, tree, path[:-1])
+    if type(parent) is list and depth == len(path) - 1:
+        parent[path[-1]] = value
+        return
+    items = _writable(engine, parent, path[: depth + 1])
+    for step in range(len(path) - 1, depth - 1, -1):
+        if not isinstance(path[step], str):
+            raise bad_key(path[step], path[:step])
+        if step > depth:
+            value = wrap({path[step]: value})
+    items[path[depth]] = value
+
+
+def remove(engine: Engine, tree: Any, path: Path) -> Any:
+    get(engine, tree, path)
+    return _writable(engine, get(engine, tree, path[:-1]), path).pop(path[-1])
+
+
+def merge(engine: Engine, tree: Any, updates: dict[str, Any]) -> None:
+    items = engine.children(tree)
+    for key, value in list(updates.items()):
+        if isinstance(value, Node) and isinstance(items.get(key), Node):
+            merge(engine, items[key], engine.children(value))
+        else:
+            items[key] = value
+
+
+def like(engine: Engine, node: Any, parts: dict[Any, Any]) -> Any:
+    """A node of the same type with other children."""
+    if isinstance(node, Node):
+        made = object.__new__(type(node))
+        engine.set_children(made, parts)
+        return made
+    answer = classify_tree(type(node))
+    if isinstance(answer, int):
+        return type(node)(parts.values()) if answer in (LIST, TUPLE) else parts
+    items, context = answer.take(node)
+    items = parts if isinstance(items, dict) else list(parts.values())
+    return answer.rebuild(type(node), items, context)
+
+
+def select(engine: Engine, tree: Any, keep: Callable[[Path, Any], bool]) -> Any:
+    """New nodes over the leaves and empty subtrees that `keep` accepts.
+
+    A tuple or a dataclass cannot lose a member, so what is dropped from one becomes None.
+    """
+
+    def visit(node: Any, path: Path) -> Any:
+        parts = parts_of(engine, node)
+        if parts is None:
+            return node if keep(path, node) else _DROPPED
+        visited = {key: visit(child, (*path, key)) for key, child in parts.items()}
+        kept = {key: child for key, child in visited.items() if child is not _DROPPED}
+        if path and not kept and not keep(path, node):
+            return _DROPPED
+        if not isinstance(node, Node):
+            kept = {key: kept.get(key) for key in visited}
+        return like(engine, node, kept)
+
+    engine.flatten(tree)  # refuses cycles
+    return visit(tree, ())
+
+
+def under_any(engine: Engine, tree: Any, keys: Iterable[Any]) -> Callable[[Path], bool]:
+    """A test for paths at or below one of `keys`, which must all exist."""
+    chosen = {as_path(key) for key in keys}
+    for path in chosen:
+        get(engine, tree, path)
+    return lambda path: any(path[: n + 1] in chosen for n in range(len(path)))
+
+
+def joined_keys(engine: Engine, tree: Any, sep: str) -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+
+    def visit(node: Any, path: Path) -> None:
+        for key, child in engine.children(node).items():
+            name = sep.join((*path, key))
+            if isinstance(child, Node) and engine.children(child):
+                visit(child, (*path, key))
+            elif name in flat:
+                raise ValueError(f"two paths both become the key {name!r}; choose another sep")
+            else:
+                flat[name] = child
+
+    visit(tree, ())
+    return flat
+
+
+def split_keys(items: dict[str, Any], sep: str) -> dict[str, Any]:
+    """Nested dicts. `items` holds plain dicts in place of subtrees."""
+    nested: dict[str, Any] = {}
+
+    def insert(path: Path, value: Any) -> None:
+        node = nested
+        for depth, key in enumerate(path):
+            descend = depth < len(path) - 1 or isinstance(value, dict)
+            if key in node and not (descend and isinstance(node[key], dict)):
+                raise ValueError(f"two keys both lead to {format_path(path[: depth + 1])}")
+            node = node.setdefault(key, {} if descend else value)
+        if isinstance(value, dict):
+            for key, child in value.items():
+                insert((*path, *key.split(sep)), child)
+
+    insert((), items)
+    return nested

@@ -1,0 +1,79 @@
+"""Writes to leaves that share memory with each other or with their sources."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from .._core.containers import TensorLike
+from .._kernels import hazards
+from .alignment import values_at
+from .engine import Engine, native
+from .op import Call, where_is
+
+
+def _identity(leaf: Any) -> Any:
+    """Equal for one tensor, or one view of the same memory."""
+    is_plain = isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided
+    if not is_plain or leaf.is_nested or not torch._C._has_storage(leaf) or leaf.is_meta:
+        return id(leaf)
+    if type(leaf).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or leaf.numel() == 0:
+        return id(leaf)
+    if torch._is_functional_tensor(leaf):
+        return id(leaf)
+    steps = tuple(step for step, size in zip(leaf.stride(), leaf.shape) if size > 1)
+    return leaf.data_ptr(), leaf.shape, steps, leaf.dtype, leaf.device, leaf.is_conj(), leaf.is_neg()
+
+
+def _same_operand(left: Any, right: Any) -> bool:
+    if left is right:
+        return True
+    if isinstance(left, TensorLike) or isinstance(right, TensorLike):
+        return bool((left == right).all())
+    if not isinstance(left, torch.Tensor) and not isinstance(right, torch.Tensor):
+        return bool(left == right)
+    left, right = torch.as_tensor(left), torch.as_tensor(right)
+    if left.is_meta or right.is_meta:
+        return True
+    try:
+        return bool(((left == right) | ((left != left) & (right != right))).all())
+    except RuntimeError:  # the shapes do not broadcast
+        return False
+
+
+def _copy(value: Any) -> Any:
+    if isinstance(value, tuple) and any(isinstance(item, torch.Tensor) for item in value):
+        return tuple(_copy(item) for item in value)
+    return value.clone() if isinstance(value, (torch.Tensor, TensorLike)) else value
+
+
+def untangle(engine: Engine, call: Call, others: list[Any], same_place_is_safe: bool) -> list[int]:
+    """Write each tied leaf once, from sources that no write can change.
+
+    `others` are the call's arguments in order. Returns the positions that share memory.
+    """
+    shared = hazards.shared_positions(call, same_place_is_safe) if engine is native else call.todo()
+    if not shared:
+        return shared
+    call.open()
+    first_at: dict[Any, int] = {}
+    for position in shared:
+        leaf = call.columns[0][position]
+        first = first_at.setdefault(_identity(leaf) if engine is native else position, position)
+        if first == position:
+            continue
+        pairs = zip(values_at(call, first)[1:], values_at(call, position)[1:])
+        if not all(_same_operand(left, right) for left, right in pairs):
+            raise RuntimeError(
+                f"{where_is(call, first)} and {where_is(call, position)} are the same tensor, "
+                "but would get different values; nothing was written"
+            )
+        call.put(position, leaf)
+    for column in call.columns[1:]:
+        for position in first_at.values():
+            column[position] = _copy(column[position])
+    for argument, value in enumerate(others):
+        if not engine.has_tree((value,), {}):
+            call.replace(argument, _copy(value))
+    return shared

@@ -1,0 +1,162 @@
+"""The kind of each torch name, and dispatch through the registry."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from . import casts, inplace, leafwise, moves, names, reductions
+from .classes import Object
+from .engine import Engine, current
+from .op import Args, Kind, Kwargs, Op, settle
+from .._core.registry import TorchFuncRegistry
+
+
+def _common(op: Op, engine: Engine, args: Args, kwargs: Kwargs) -> Any:
+    """`dtype` and `device`: the one value where the leaves agree."""
+    call = engine.bind(args, kwargs)
+    settle(engine, call)
+    positions = call.todo()
+    call.run(op.target)
+    values = [call.results[position] for position in positions]
+    if values and all(value == values[0] for value in values):
+        return values[0]
+    return call.build(Object)
+
+
+def _backward(op: Op, engine: Engine, args: Args, kwargs: Kwargs) -> None:
+    """One pass for all leaves, which may share parts of their graphs."""
+    gradient = args[1] if len(args) > 1 else kwargs.get("gradient")
+    call = engine.bind((args[0], gradient), {})
+    settle(engine, call)
+    pairs = [call.arguments(position)[0] for position in call.todo()]
+    options = {**dict(zip(("retain_graph", "create_graph", "inputs"), args[2:])), **kwargs}
+    options.pop("gradient", None)
+    torch.autograd.backward([leaf for leaf, _ in pairs], [grad for _, grad in pairs], **options)
+
+
+def _for_effect(op: Op, engine: Engine, args: Args, kwargs: Kwargs) -> None:
+    leafwise.inspect(op, engine, args, kwargs)
+
+
+_WHOLE_TREE: dict[str, Kind] = {
+    **dict.fromkeys(reductions.WHOLE, reductions.reduction),
+    **dict.fromkeys(names.JOINS, moves.join),
+    "dist": reductions.dist,
+    "masked_select": reductions.masked_select,
+    "equal": reductions.equal,
+    "allclose": reductions.allclose,
+    "numel": reductions.total_count,
+}
+KINDS: dict[str, Kind] = {
+    **dict.fromkeys(names.ELEMENTWISE, leafwise.elementwise),
+    **dict.fromkeys(names.IN_PLACE_ELEMENTWISE | {"__setitem__"}, inplace.in_place),
+    **dict.fromkeys(names.IN_PLACE_RESHAPES | names.IN_PLACE_FLAGS, inplace.redescribe),
+    **dict.fromkeys(names.MOVES, moves.move),
+    **dict.fromkeys(names.FACTORIES, leafwise.factory),
+    **dict.fromkeys(names.INSPECTIONS, leafwise.inspect),
+    **dict.fromkeys(names.CASTS, casts.cast),
+    **dict.fromkeys(("to", "cuda", "cpu"), casts.to),
+    **dict.fromkeys(("nelement", "nbytes"), reductions.total_count),
+    **dict.fromkeys(("dtype", "device"), _common),
+    **dict.fromkeys(("retain_grad", "record_stream"), _for_effect),
+    **_WHOLE_TREE,
+    "pin_memory": casts.pin_memory,
+    "where": leafwise.where,
+    "clone": moves.clone,
+    "backward": _backward,
+}
+
+tree_functions = TorchFuncRegistry("tree_functions")
+_overrides = tree_functions.custom
+
+
+def _by_keyword(op: Op, engine: Engine, args: Args, kwargs: Kwargs) -> Any:
+    """Activations and dropout, which write in place only if asked to."""
+    if kwargs.get("inplace") or (op.name in names.ELEMENTWISE and len(args) > 1 and args[-1] is True):
+        return inplace.in_place(op, engine, args, kwargs)
+    kwargs = {key: value for key, value in kwargs.items() if key != "inplace"}
+    return KINDS.get(op.name, leafwise.general)(op, engine, args, kwargs)
+
+
+def make_op(name: str, target: Any) -> Op:
+    if name in names.MAYBE_IN_PLACE:
+        return Op(name, target, _by_keyword)
+    writes = name.endswith("_") and not name.endswith("__")
+    return Op(name, target, KINDS.get(name, inplace.in_place if writes else leafwise.general))
+
+
+def op_for(function: Any) -> Op:
+    """A function from outside torch is mapped over the leaves, whatever it is called."""
+    name = function.__name__
+    if not (getattr(function, "__module__", None) or "torch").startswith("torch"):
+        return Op(name, function, leafwise.general)
+    return make_op(name, function)
+
+
+def builtin_for(function: Any) -> Callable[..., Any]:
+    op = op_for(function)
+
+    def implementation(*args: Any, **kwargs: Any) -> Any:
+        return op.kind(op, current(), args, kwargs)
+
+    implementation.__name__ = op.name
+    return implementation
+
+
+tree_functions.fallback = builtin_for
+tree_functions.builtin.update({getattr(torch, n): builtin_for(getattr(torch, n)) for n in _WHOLE_TREE})
+
+
+def wrap_function(function: Any) -> Callable[..., Any]:
+    op = op_for(function)
+    kind = op.kind
+
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        engine = current()
+        if not engine.has_tree(args, kwargs):
+            return function(*args, **kwargs)
+        if _overrides and function in _overrides:
+            return _overrides[function](*args, **kwargs)
+        return kind(op, engine, args, kwargs)
+
+    return wrapper
+
+
+def wrap_method(name: str, target: Any, reflected: bool = False) -> Callable[..., Any]:
+    """An override of `torch.Tensor.<name>` or of `torch.<name>` replaces the method."""
+    op = make_op(name, target)
+    kind = op.kind
+    method, function = getattr(torch.Tensor, name, None), vars(torch).get(name)
+
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if reflected:
+            args = (args[1], args[0])
+        if _overrides:
+            for key in (method, function):
+                if callable(key) and key in _overrides:
+                    return _overrides[key](*args, **kwargs)
+        return kind(op, current(), args, kwargs)
+
+    return wrapper
+
+
+def torch_function(cls: type, func: Any, types: Any, args: Args = (), kwargs: Any = None) -> Any:
+    kwargs = kwargs or {}
+    if func is torch.Tensor.where:
+        func, args = torch.where, where_arguments(*args, **kwargs)
+        kwargs = {}
+    if _overrides:
+        is_method = func is getattr(torch.Tensor, func.__name__, None)
+        for key in (func, vars(torch).get(func.__name__) if is_method else None):
+            if callable(key) and key in _overrides:
+                return _overrides[key](*args, **kwargs)
+    op = op_for(func)
+    return op.kind(op, current(), args, kwargs)
+
+
+def where_arguments(input: Any, condition: Any, other: Any) -> Args:
+    """The method `where` has its arguments in another order than the function."""
+    return condition, input, other

@@ -1,0 +1,1 @@
+"""Fast paths that move the bytes of many leaves without one torch call per leaf."""

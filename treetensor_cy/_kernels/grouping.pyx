@@ -1,0 +1,85 @@
+"""Which pending leaves one of torch's foreach kernels can take together."""
+
+from libc.stdint cimport int64_t
+
+from treetensor_cy._core.call cimport Call
+from treetensor_cy._core.kinds cimport TENSOR, TREE, kind_of
+from treetensor_cy._kernels.leaf cimport (
+    FLOAT16,
+    FLOAT64,
+    FROM_TENSOR,
+    UNKNOWN,
+    DType,
+    Leaf,
+    describe,
+    locate,
+    same_shape,
+)
+from treetensor_cy._kernels.torch_state cimport Mode, read_mode
+
+
+cdef size_t MIN_LEAVES = 4
+
+
+cdef bint describe_anywhere(obj, Leaf* leaf, Mode* mode) except -1:
+    if describe(obj, leaf, mode):
+        return leaf.origin == FROM_TENSOR and leaf.dense and not leaf.frozen
+    if not locate(obj, leaf) or leaf.origin != FROM_TENSOR or leaf.device == 0 or not leaf.dense:
+        return False
+    return not (mode.grad and obj.requires_grad) and (mode.inference or not obj.is_inference())
+
+
+cdef list foreach_groups(Call call, bint takes_tensor_scalar):
+    """Lists of positions whose operands agree in shape, floating dtype and device.
+
+    A foreach kernel treats such a group exactly as the loop would, and if it fails, it fails
+    on the first leaf. None records gradients: one shared node would tie the leaves' graphs.
+    """
+    cdef Mode mode
+    cdef Leaf first, other
+    cdef size_t i, waiting = 0
+    cdef Py_ssize_t k
+    cdef DType scalar_dtype = UNKNOWN
+    cdef dict groups = {}
+    for i in range(call.pending.size()):
+        waiting += call.pending[i]
+    if waiting < MIN_LEAVES or call.places[0].argument != 0 or not read_mode(&mode):
+        return []
+    for value in call.values:
+        k = kind_of(call.structure.rules, value)
+        if k == TENSOR and takes_tensor_scalar:
+            if not describe_anywhere(value, &other, &mode) or other.ndim != 0:
+                return []
+            scalar_dtype = other.dtype
+        elif type(value) not in (int, float) and (k < TREE or isinstance(value, (list, tuple))):
+            return []
+
+    cdef int64_t key
+    for i in range(call.pending.size()):
+        if not call.pending[i] or not describe_anywhere((<list>call.columns[0])[i], &first, &mode):
+            continue
+        if not FLOAT16 <= first.dtype <= FLOAT64 or scalar_dtype not in (UNKNOWN, first.dtype):
+            continue
+        for k in range(1, len(call.columns)):
+            if not describe_anywhere((<list>call.columns[k])[i], &other, &mode):
+                break
+            if other.dtype != first.dtype or other.device != first.device:
+                break
+            if other.ndim != first.ndim or not same_shape(other.shape, first.shape, first.ndim):
+                break
+        else:
+            key = first.device << 8 | <int>first.dtype
+            (<list>groups.setdefault(key, [])).append(i)
+    return [group for group in groups.values() if <size_t>len(group) >= MIN_LEAVES]
+
+
+def run_foreach(Call call not None, kernel, bint takes_tensor_scalar, bint in_place):
+    cdef Py_ssize_t k
+    for positions in foreach_groups(call, takes_tensor_scalar):
+        try:
+            outputs = call.run_at(kernel, positions)
+        except (TypeError, RuntimeError):
+            # No such overload, or an error that the general path will raise with its path.
+            return
+        for k, i in enumerate(positions):
+            call.finish(i, call.columns[0][i] if in_place else outputs[k])

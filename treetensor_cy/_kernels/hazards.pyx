@@ -1,0 +1,147 @@
+"""Before a write: which leaves need the facade's full checks.
+
+The first operand is the destination. Nothing is decided here; a position is only ever
+cleared when it plainly has no hazard.
+"""
+
+from libc.stdint cimport int64_t, uint64_t
+from libcpp.algorithm cimport sort
+
+from treetensor_cy._core.kinds cimport ARRAY, TENSOR, kind_of
+from treetensor_cy._kernels.leaf cimport FROM_NUMBER, FROM_PACK, Leaf, locate
+
+
+cdef struct Span:
+    size_t start
+    size_t stop
+    Py_ssize_t position  # -1 for an argument that is not a tree
+    bint written
+
+
+cdef bint starts_before(const Span& left, const Span& right) noexcept nogil:
+    return left.start < right.start
+
+
+cdef bint add_span(
+    Call call, obj, Py_ssize_t position, bint written, vector[Span]& spans
+) except -1:
+    """False if `obj` has memory that cannot be located."""
+    cdef Leaf leaf
+    cdef int kind, dim
+    if not locate(obj, &leaf):
+        kind = kind_of(call.structure.rules, obj)
+        return kind != TENSOR and kind != ARRAY
+    if leaf.numel == 0 or leaf.origin == FROM_PACK or leaf.data == <char*>leaf.scratch:
+        return True
+    cdef int64_t extent = leaf.numel
+    if not leaf.dense:
+        extent = 1
+        for dim in range(leaf.ndim):
+            extent += (leaf.shape[dim] - 1) * leaf.strides[dim]
+    cdef size_t start = <size_t>leaf.data
+    spans.push_back(Span(start, start + extent * leaf.itemsize, position, written))
+    return True
+
+
+cdef bint find_shared(Call call, bint same_place_is_safe, vector[char]& shared) except -1:
+    """Mark the positions whose memory is written and also used elsewhere. True if any is."""
+    cdef size_t count = call.pending.size(), i, start = 0, stop, reach
+    cdef Py_ssize_t k
+    cdef vector[Span] spans
+    cdef bint located = True, written, harmless, found = False
+    spans.reserve(count * len(call.columns))
+    for k in range(len(call.columns)):
+        for i in range(count):
+            if call.pending[i]:
+                located &= add_span(call, (<list>call.columns[k])[i], i, k == 0, spans)
+    for value in call.values:
+        for item in value if type(value) in (list, tuple) else (value,):
+            located &= add_span(call, item, -1, False, spans)
+    shared.assign(count, not located)
+    if not located:
+        return True
+
+    sort(spans.begin(), spans.end(), starts_before)
+    while start < spans.size():
+        stop, reach = start + 1, spans[start].stop
+        written, harmless = spans[start].written, True
+        while stop < spans.size() and spans[stop].start < reach:
+            reach = max(reach, spans[stop].stop)
+            written |= spans[stop].written
+            harmless &= same_place_is_safe and is_self_operand(call, spans[start], spans[stop])
+            stop += 1
+        if written and not harmless:
+            found = True
+            for i in range(start, stop):
+                if spans[i].position >= 0:
+                    shared[spans[i].position] = True
+        start = stop
+    return found
+
+
+cdef bint is_self_operand(Call call, Span& left, Span& right) except -1:
+    """As in `t.mul_(t)`."""
+    if left.position != right.position or left.position < 0 or len(call.columns) != 2:
+        return False
+    return (<list>call.columns[0])[left.position] is (<list>call.columns[1])[left.position]
+
+
+def shared_positions(Call call not None, bint same_place_is_safe):
+    cdef vector[char] shared
+    cdef size_t i
+    if not find_shared(call, same_place_is_safe, shared):
+        return []
+    return [i for i in range(shared.size()) if shared[i] and call.pending[i]]
+
+
+cdef bint broadcasts_to(Leaf* source, Leaf* target) noexcept:
+    cdef int dim, offset = target.ndim - source.ndim
+    if offset < 0:
+        return False
+    for dim in range(source.ndim):
+        if source.shape[dim] != 1 and source.shape[dim] != target.shape[dim + offset]:
+            return False
+    return True
+
+
+cdef inline uint64_t type_code(Leaf* leaf) noexcept:
+    """All that torch's type promotion and device checks look at."""
+    return <int>leaf.dtype | (leaf.ndim == 0) << 4 | (leaf.origin == FROM_NUMBER) << 5 | (
+        leaf.device << 6
+    )
+
+
+def doubtful_positions(Call call not None):
+    """Where an elementwise write might fail after another has succeeded.
+
+    That is every position whose shapes may not broadcast, and one for each combination of
+    dtypes if there are several.
+    """
+    cdef Leaf target, source
+    cdef size_t i
+    cdef Py_ssize_t k, operands = len(call.columns)
+    cdef uint64_t signature, previous = 0
+    cdef bint clear
+    cdef list doubtful = []
+    cdef dict examples = {}
+    cdef list extras = [
+        value for value in call.values if kind_of(call.structure.rules, value) == TENSOR
+    ]
+    for i in range(call.pending.size()):
+        if not call.pending[i]:
+            continue
+        clear = operands <= 4 and locate((<list>call.columns[0])[i], &target)
+        signature = type_code(&target) if clear else 0
+        for k in range(1, operands + len(extras)):
+            operand = (<list>call.columns[k])[i] if k < operands else extras[k - operands]
+            clear = clear and locate(operand, &source) and broadcasts_to(&source, &target)
+            if clear and k < operands:
+                signature = signature << 16 | type_code(&source)
+        if not clear:
+            doubtful.append(i)
+        elif signature != previous:
+            previous = signature
+            examples.setdefault(signature, i)
+    if doubtful or len(examples) > 1:
+        doubtful.extend(examples.values())
+    return doubtful

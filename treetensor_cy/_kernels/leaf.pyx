@@ -1,0 +1,244 @@
+"""The leaf descriptor: a tensor's memory, seen from C, and new tensors made from C."""
+
+cimport cython
+cimport numpy as cnp
+from cpython.exc cimport PyErr_Clear
+from cpython.long cimport PyLong_AsLongLongAndOverflow
+from cpython.object cimport Py_TYPE, PyObject
+from cpython.ref cimport Py_DECREF
+from libc.stdint cimport uint64_t
+from libc.stdlib cimport free, malloc
+from libc.string cimport memcpy
+
+from treetensor_cy._kernels.dlpack cimport (
+    DL_BFLOAT,
+    DL_BOOL,
+    DL_COMPLEX,
+    DL_CPU,
+    DL_FLOAT,
+    DL_INT,
+    DL_MAJOR,
+    DL_UINT,
+    DLManagedTensor,
+    DLTensor,
+)
+from treetensor_cy._kernels.torch_state cimport Access, impl_of, torch_access
+
+import torch
+
+
+cnp.import_array()
+
+# Beyond this, an output comes from torch's allocator.
+cdef int64_t MAX_OWN_BYTES = 1 << 17
+cdef size_t ALIGNMENT = 64
+
+cdef Access* access = torch_access()
+cdef object torch_empty = torch.empty
+cdef object CPU = torch.device("cpu")
+
+cdef list TORCH_DTYPES = [None]
+cdef int CODES[16]
+cdef int SIZES[16]
+cdef DType BY_CODE_AND_SIZE[8][17]
+cdef DType BY_NUMPY_TYPE[32]
+
+
+cdef int add_dtype(DType dtype, str name, int code) except -1:
+    torch_dtype = getattr(torch, name)
+    TORCH_DTYPES.append(torch_dtype)
+    CODES[<int>dtype], SIZES[<int>dtype] = code, torch_dtype.itemsize
+    BY_CODE_AND_SIZE[code][SIZES[<int>dtype]] = dtype
+    return 0
+
+
+cdef int fill_tables() except -1:
+    cdef int number
+    codes = {"bool": DL_BOOL, "uint": DL_UINT, "int": DL_INT, "float": DL_FLOAT}
+    codes.update(bfloat=DL_BFLOAT, complex=DL_COMPLEX)
+    names = "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64"
+    names += " float16 bfloat16 float32 float64 complex64 complex128"
+    for number, name in enumerate(names.split(), 1):
+        add_dtype(<DType>number, name, codes[name.rstrip("0123456789")])
+    kinds = {"b": DL_BOOL, "u": DL_UINT, "i": DL_INT, "f": DL_FLOAT, "c": DL_COMPLEX}
+    for number in [*range(cnp.NPY_LONGDOUBLE), cnp.NPY_CFLOAT, cnp.NPY_CDOUBLE, cnp.NPY_FLOAT16]:
+        descr = <object>cnp.PyArray_DescrFromType(number)
+        BY_NUMPY_TYPE[number] = BY_CODE_AND_SIZE[<int>kinds[descr.kind]][<int>descr.itemsize]
+    return 0
+
+
+fill_tables()
+
+
+@cython.final
+@cython.no_gc
+cdef class Slot(StandIn):
+    """One leaf of a packed tree: a stretch of a buffer that nothing writes to."""
+
+
+cdef DType dtype_of(torch_dtype) except? UNKNOWN:
+    return <DType><int>TORCH_DTYPES.index(torch_dtype) if torch_dtype in TORCH_DTYPES else UNKNOWN
+
+
+cdef object torch_dtype_of(DType dtype):
+    return TORCH_DTYPES[<int>dtype]
+
+
+cdef bint is_plain_type(obj) noexcept:
+    cdef PyObject* cls = <PyObject*>Py_TYPE(obj)
+    return cls == access.tensor_type or cls == access.parameter_type
+
+
+cdef inline bint read_tensor(obj, Leaf* leaf) noexcept:
+    cdef DLTensor view
+    if access.table.describe(<PyObject*>obj, &view) != 0:
+        PyErr_Clear()
+        return False
+    if view.code > DL_BOOL or view.lanes != 1 or view.bits > 128:
+        return False
+    leaf.itemsize = view.bits >> 3
+    leaf.dtype = BY_CODE_AND_SIZE[view.code][leaf.itemsize]
+    leaf.data = <char*>view.data + view.byte_offset
+    leaf.shape, leaf.strides, leaf.ndim = view.shape, view.strides, view.ndim
+    leaf.origin = FROM_TENSOR
+    leaf.device = 0 if view.device_type == DL_CPU else 1 + view.device_id
+    cdef int64_t numel = 1
+    cdef bint dense = True
+    cdef int dim
+    leaf.dense_rows = False
+    for dim in range(view.ndim - 1, -1, -1):
+        if dim == 0:
+            leaf.dense_rows = dense and view.strides[0] >= numel
+        dense &= view.strides[dim] == numel
+        numel *= view.shape[dim]
+    leaf.numel, leaf.dense = numel, dense
+    return leaf.dtype != UNKNOWN and (view.data != NULL or numel == 0)
+
+
+cdef bint describe(obj, Leaf* leaf, Mode* mode) except -1:
+    """Accepts a packed leaf, or a plain CPU tensor that has elements and records no gradient."""
+    if not is_plain_type(obj):
+        if type(obj) is not Slot:
+            return False
+        leaf[0] = (<Slot>obj).leaf
+        return True
+    cdef uint64_t* impl = impl_of(<PyObject*>obj)
+    cdef uint64_t keys = impl[access.keys_word]
+    if keys != access.normal_keys and keys != access.inference_keys:
+        return False
+    if mode.grad and impl[access.autograd_word] != 0 and obj.requires_grad:
+        return False
+    leaf.frozen = keys == access.inference_keys and not mode.inference
+    return read_tensor(obj, leaf) and leaf.numel > 0
+
+
+cdef bint describe_data(obj, Leaf* leaf, Mode* mode) except -1:
+    """Accepts also a row-major array or a number. A Python float is described as float64."""
+    return describe(obj, leaf, mode) or read_array(obj, leaf) or read_number(obj, leaf)
+
+
+cdef bint locate(obj, Leaf* leaf) except -1:
+    """Where the memory is, on any device and with any gradient. Not for reading values."""
+    if is_plain_type(obj):
+        return access.table != NULL and read_tensor(obj, leaf)
+    if type(obj) is Slot:
+        leaf[0] = (<Slot>obj).leaf
+        return True
+    return read_array(obj, leaf) or read_number(obj, leaf)
+
+
+cdef inline void start_dense(Leaf* leaf, DType dtype, Origin origin) noexcept:
+    leaf.dtype, leaf.itemsize, leaf.origin = dtype, SIZES[<int>dtype], origin
+    leaf.data = <char*>leaf.scratch
+    leaf.shape = NULL
+    leaf.strides = NULL
+    leaf.numel, leaf.ndim, leaf.device = 1, 0, 0
+    leaf.dense, leaf.dense_rows, leaf.frozen = True, False, False
+
+
+cdef bint read_array(obj, Leaf* leaf) except -1:
+    if type(obj) is not cnp.ndarray or sizeof(cnp.npy_intp) != sizeof(int64_t):
+        return False
+    cdef cnp.ndarray array = <cnp.ndarray>obj
+    cdef int number = cnp.PyArray_TYPE(array)
+    if number >= 32 or not cnp.PyArray_ISCARRAY_RO(array):
+        return False
+    start_dense(leaf, BY_NUMPY_TYPE[number], FROM_ARRAY)
+    leaf.data, leaf.numel = cnp.PyArray_BYTES(array), cnp.PyArray_SIZE(array)
+    leaf.shape, leaf.ndim = <int64_t*>cnp.PyArray_DIMS(array), cnp.PyArray_NDIM(array)
+    leaf.dense_rows = leaf.ndim > 0
+    return leaf.dtype != UNKNOWN and leaf.numel > 0
+
+
+cdef bint read_number(obj, Leaf* leaf) except -1:
+    cdef int overflow = 0, number
+    cdef double real
+    if type(obj) is float:
+        start_dense(leaf, FLOAT64, FROM_NUMBER)
+        real = obj
+        memcpy(leaf.data, &real, sizeof(real))
+    elif type(obj) is int:
+        start_dense(leaf, INT64, FROM_NUMBER)
+        leaf.scratch[0] = PyLong_AsLongLongAndOverflow(obj, &overflow)
+    elif type(obj) is bool:
+        start_dense(leaf, BOOL, FROM_NUMBER)
+        leaf.data[0] = obj is True
+    elif isinstance(obj, cnp.generic):
+        number = cnp.PyArray_DescrFromScalar(obj).type_num
+        if number >= 32 or BY_NUMPY_TYPE[number] == UNKNOWN:
+            return False
+        start_dense(leaf, BY_NUMPY_TYPE[number], FROM_ARRAY)
+        cnp.PyArray_ScalarAsCtype(obj, leaf.data)
+    else:
+        return False
+    return not overflow
+
+
+cdef void release(DLManagedTensor* managed) noexcept nogil:
+    free(managed)
+
+
+cdef object new_tensor(DType dtype, int ndim, int64_t* shape, char** data):
+    """An uninitialised row-major tensor that owns its memory and its version counter."""
+    cdef double wanted = SIZES[<int>dtype]
+    cdef int dim
+    for dim in range(ndim):
+        wanted *= shape[dim]
+    if not 0 < wanted <= MAX_OWN_BYTES or access.table == NULL:
+        sizes = [shape[dim] for dim in range(ndim)]
+        tensor = torch_empty(sizes, dtype=TORCH_DTYPES[<int>dtype], device=CPU)
+        if not is_plain_type(tensor):
+            raise RuntimeError("torch.empty did not return a plain tensor")
+        data[0] = <char*><size_t>tensor.data_ptr()
+        return tensor
+
+    cdef size_t header = sizeof(DLManagedTensor) + 2 * ndim * sizeof(int64_t)
+    cdef DLManagedTensor* managed = <DLManagedTensor*>malloc(header + ALIGNMENT + <size_t>wanted)
+    if managed == NULL:
+        raise MemoryError()
+    cdef DLTensor* view = &managed.tensor
+    managed.major, managed.minor, managed.flags = DL_MAJOR, 0, 0
+    managed.context, managed.deleter = NULL, release
+    data[0] = <char*>((<size_t>managed + header + ALIGNMENT - 1) & ~(ALIGNMENT - 1))
+    view.data, view.byte_offset = data[0], 0
+    view.device_type, view.device_id = DL_CPU, 0
+    view.code, view.bits, view.lanes = CODES[<int>dtype], 8 * SIZES[<int>dtype], 1
+    view.ndim, view.shape = ndim, <int64_t*>(managed + 1)
+    view.strides = view.shape + ndim
+    cdef int64_t stride = 1
+    for dim in range(ndim - 1, -1, -1):
+        view.shape[dim], view.strides[dim] = shape[dim], stride
+        stride *= shape[dim]
+
+    cdef PyObject* wrapped = NULL
+    access.table.wrap(managed, &wrapped)
+    tensor = <object>wrapped
+    Py_DECREF(tensor)
+    return tensor
+
+
+cdef object copy_of(Leaf* leaf):
+    cdef char* data
+    tensor = new_tensor(leaf.dtype, leaf.ndim, leaf.shape, &data)
+    memcpy(data, leaf.data, leaf.numel * leaf.itemsize)
+    return tensor

@@ -1,0 +1,342 @@
+"""Packed execution: many small leaves, one buffer, one of torch's kernels.
+
+A result stays packed until something reads it. Its buffers are never written to and never
+seen by the user, so they cannot go stale; opening copies each leaf into a tensor of its own.
+"""
+
+cimport cython
+from libc.stdint cimport int64_t, uint64_t
+from libc.string cimport memcpy
+from libcpp.vector cimport vector
+
+from treetensor_cy._core.call cimport Call
+from treetensor_cy._core.kinds cimport CONSTANT, NUMBER, TENSOR, TREE, kind_of
+from treetensor_cy._core.node cimport new_packed_node
+from treetensor_cy._core.structure cimport Packed
+from treetensor_cy._kernels.leaf cimport (
+    BFLOAT16,
+    FLOAT16,
+    FROM_PACK,
+    MAX_DIMS,
+    UNKNOWN,
+    DType,
+    Leaf,
+    Slot,
+    copy_of,
+    describe,
+    dtype_of,
+    new_tensor,
+    same_shape,
+)
+from treetensor_cy._kernels.torch_state cimport Mode, read_mode
+
+import torch
+
+
+cdef enum:
+    MAX_OPERANDS = 4
+
+# From the sweep in docs/performance.md. A buffer stays in the cache and on one thread.
+cdef int64_t MAX_LEAF_NUMEL = 1024
+cdef int64_t MAX_REDUCED_NUMEL = 4096
+cdef int64_t MAX_BUFFER_NUMEL = 16384
+cdef size_t MIN_LEAVES = 4
+MIN_PACKED_LEAVES = MIN_LEAVES
+
+cdef object increment_version = torch._C._increment_version
+cdef object is_inference_mode_enabled = torch.is_inference_mode_enabled
+
+
+@cython.final
+cdef class Pack(Packed):
+    cdef bint inference  # the mode in which the operation ran
+    cdef object family
+
+    cdef list tensors(self):
+        return [
+            copy_of(&(<Slot>leaf).leaf) if type(leaf) is Slot else leaf for leaf in self.leaves
+        ]
+
+    cdef dict unfold(self):
+        if self.inference == is_inference_mode_enabled():
+            leaves = self.tensors()
+        else:
+            with torch.inference_mode(self.inference):
+                leaves = self.tensors()
+        return self.structure.build_children(0, leaves, self.family)
+
+
+cdef struct Group:
+    uint64_t dtypes
+    int64_t numel
+    bint any_packed
+    vector[size_t] positions
+
+
+@cython.final
+cdef class Plan:
+    """The pending positions of a call, sorted into groups that can share one buffer."""
+
+    cdef Call call
+    cdef Mode mode
+    cdef Py_ssize_t operands
+    cdef vector[Leaf] leaves  # `operands` of them per position
+    cdef vector[Group] groups
+    cdef DType scalar_dtype  # of the 0-d tensors among the other arguments
+
+    cdef bint accepts_other_arguments(self) except -1:
+        cdef Leaf leaf
+        cdef int kind
+        cdef size_t trees = 0
+        for value in self.call.values:
+            kind = kind_of(self.call.structure.rules, value)
+            if kind == TENSOR:
+                if not describe(value, &leaf, &self.mode) or leaf.ndim != 0:
+                    return False
+                if self.scalar_dtype not in (UNKNOWN, leaf.dtype):
+                    return False
+                self.scalar_dtype = leaf.dtype
+            elif kind == CONSTANT:
+                if not (value is None or isinstance(value, (str, torch.dtype))):
+                    return False
+            elif kind < TREE and kind != NUMBER:
+                return False
+            else:
+                trees += kind >= TREE
+        return trees == self.call.places.size() and self.call.places[0].item < 0
+
+    cdef uint64_t describe_position(self, size_t i, int64_t limit) except? 0:
+        """The dtypes at a position that can be packed, else 0."""
+        cdef Leaf* first = &self.leaves[i * self.operands]
+        cdef Leaf* leaf
+        cdef uint64_t dtypes = 0
+        cdef bint mixed = False, reduced = False
+        cdef Py_ssize_t k
+        for k in range(self.operands):
+            leaf = first + k
+            if not describe((<list>self.call.columns[k])[i], leaf, &self.mode):
+                return 0
+            if not leaf.dense or leaf.numel > limit or leaf.ndim > MAX_DIMS:
+                return 0
+            if leaf.ndim != first.ndim or not same_shape(leaf.shape, first.shape, leaf.ndim):
+                return 0
+            mixed |= leaf.dtype != first.dtype
+            reduced |= leaf.dtype == FLOAT16 or leaf.dtype == BFLOAT16
+            dtypes = dtypes << 8 | <int>leaf.dtype
+        # A 0-d leaf promotes like the 0-d argument; in a buffer it would outrank it.
+        if first.ndim == 0 and self.scalar_dtype != UNKNOWN:
+            if mixed or self.scalar_dtype != first.dtype:
+                return 0
+        # torch's half-precision kernels read a lone element without rounding it first.
+        return 0 if first.numel == 1 and mixed and reduced else dtypes
+
+    cdef int sort_positions(self, int64_t limit, DType unchanged) except -1:
+        cdef size_t i, count = self.call.pending.size()
+        cdef Py_ssize_t g, k
+        cdef uint64_t dtypes
+        cdef Leaf* first
+        cdef vector[Py_ssize_t] filling
+        cdef size_t f
+        self.leaves.resize(count * self.operands)
+        for i in range(count):
+            dtypes = self.describe_position(i, limit) if self.call.pending[i] else 0
+            first = &self.leaves[i * self.operands]
+            if dtypes == 0 or first.dtype == unchanged:
+                continue
+            f = 0
+            while f < filling.size() and self.groups[filling[f]].dtypes != dtypes:
+                f += 1
+            if f == filling.size():
+                filling.push_back(-1)
+            g = filling[f]
+            if g < 0 or self.groups[g].numel + first.numel > MAX_BUFFER_NUMEL:
+                g = filling[f] = self.groups.size()
+                self.groups.resize(g + 1)
+                self.groups[g].dtypes = dtypes
+            self.groups[g].numel += first.numel
+            self.groups[g].positions.push_back(i)
+            for k in range(self.operands):
+                self.groups[g].any_packed |= first[k].origin == FROM_PACK
+        return 0
+
+    cdef bint is_worthwhile(self, Group* group) noexcept:
+        # Leaving out a packed leaf would open its whole tree.
+        return group.any_packed or group.positions.size() >= MIN_LEAVES
+
+    cdef object existing_buffer(self, Group* group, Py_ssize_t k):
+        """The buffer of a packed operand, if it holds exactly this group, in order."""
+        cdef list column = self.call.columns[k]
+        cdef size_t i = group.positions[0]
+        if type(column[i]) is not Slot or (<Slot>column[i]).buffer_numel != group.numel:
+            return None
+        buffer = (<Slot>column[i]).buffer
+        cdef char* expected = (<Slot>column[i]).leaf.data
+        cdef Leaf* leaf
+        for i in group.positions:
+            leaf = &self.leaves[i * self.operands + k]
+            if leaf.origin != FROM_PACK or leaf.data != expected:
+                return None
+            if (<Slot>column[i]).buffer is not buffer:
+                return None
+            expected += leaf.numel * leaf.itemsize
+        return buffer
+
+    cdef object buffer(self, Group* group, Py_ssize_t k):
+        cdef char* target
+        cdef Leaf* leaf = &self.leaves[group.positions[0] * self.operands + k]
+        cdef size_t i
+        buffer = self.existing_buffer(group, k)
+        if buffer is None:
+            buffer = new_tensor(leaf.dtype, 1, &group.numel, &target)
+            for i in group.positions:
+                leaf = &self.leaves[i * self.operands + k]
+                memcpy(target, leaf.data, leaf.numel * leaf.itemsize)
+                target += leaf.numel * leaf.itemsize
+        return buffer
+
+    cdef object compute(self, Group* group, target, Leaf* output):
+        """Run the kernel. None if the group has to go leaf by leaf after all."""
+        cdef list values = list(self.call.values)
+        cdef Py_ssize_t k
+        for k in range(self.operands):
+            values[self.call.places[k].argument] = self.buffer(group, k)
+        try:
+            result = self.call.invoke(target, values)
+        except Exception:
+            # The general path meets the same error, and knows the leaf's path.
+            return None
+        if describe(result, output, &self.mode) and output.dense and output.ndim == 1:
+            return result if output.numel == group.numel else None
+        return None
+
+    cdef int hand_out(self, Group* group, buffer, Leaf* output) except -1:
+        cdef Slot slot
+        cdef Leaf* source
+        cdef size_t i
+        cdef char* data = output.data
+        cdef int dim
+        for i in group.positions:
+            source = &self.leaves[i * self.operands]
+            slot = Slot.__new__(Slot)
+            slot.buffer, slot.buffer_numel, slot.leaf = buffer, group.numel, output[0]
+            for dim in range(source.ndim):
+                slot.shape[dim] = source.shape[dim]
+            slot.leaf.data, slot.leaf.shape = data, slot.shape
+            slot.leaf.strides = NULL
+            slot.leaf.ndim, slot.leaf.numel = source.ndim, source.numel
+            slot.leaf.origin, slot.leaf.dense_rows = FROM_PACK, source.ndim > 0
+            data += source.numel * output.itemsize
+            self.call.finish(i, slot)
+        return 0
+
+
+cdef Plan plan_for(Call call, int64_t limit, DType unchanged=UNKNOWN):
+    if len(call.columns) > MAX_OPERANDS or call.pending.size() < MIN_LEAVES:
+        return None
+    cdef Plan plan = Plan.__new__(Plan)
+    plan.call, plan.operands = call, len(call.columns)
+    if not read_mode(&plan.mode) or not plan.accepts_other_arguments():
+        return None
+    plan.sort_positions(limit, unchanged)
+    return plan
+
+
+def compute(Call call not None, target, cast_to=None):
+    """Run an elementwise `target` on the small leaves. Returns whether any result is packed.
+
+    Leaves whose dtype is already `cast_to` are left pending: torch returns them as they are.
+    """
+    cdef Plan plan = plan_for(
+        call, MAX_LEAF_NUMEL, UNKNOWN if cast_to is None else dtype_of(cast_to)
+    )
+    cdef Leaf output
+    cdef size_t g
+    cdef bint packed = False
+    for g in range(0 if plan is None else plan.groups.size()):
+        if plan.is_worthwhile(&plan.groups[g]):
+            buffer = plan.compute(&plan.groups[g], target, &output)
+            if buffer is not None:
+                plan.hand_out(&plan.groups[g], buffer, &output)
+                packed = True
+    return packed
+
+
+def share(Call call not None):
+    """Clone the packed leaves, for free: their buffers never change."""
+    cdef Mode mode
+    cdef size_t i
+    cdef list leaves = call.columns[0]
+    if call.peeked.empty() or not read_mode(&mode):
+        return False
+    for i in range(call.pending.size()):
+        if type(leaves[i]) is Slot:
+            call.finish(i, leaves[i])
+    return True
+
+
+def seal(Call call not None, family):
+    """The results, some of them packed, as a tree."""
+    cdef Pack pack = Pack.__new__(Pack)
+    pack.structure, pack.leaves, pack.family = call.structure, call.results, family
+    pack.inference = is_inference_mode_enabled()
+    if call.structure.runs_user_code:
+        return call.structure.build(pack.tensors(), family)
+    return new_packed_node(call.structure.node_type(0, family), pack)
+
+
+def update(Call call not None, target, list left_out):
+    """Run an in-place elementwise `target` on the small leaves, except at `left_out`."""
+    cdef size_t g, i
+    cdef Leaf output
+    cdef Leaf* leaf
+    cdef Group* group
+    cdef char* source
+    cdef vector[char] pending = call.pending
+    for i in left_out:
+        call.pending.at(i)
+        call.pending[i] = 0
+    cdef Plan plan = plan_for(call, MAX_LEAF_NUMEL)
+    call.pending = pending
+    cdef list destinations = call.columns[0], written = []
+    if plan is None:
+        return
+    try:
+        for g in range(plan.groups.size()):
+            group = &plan.groups[g]
+            if not plan.is_worthwhile(group) or not is_writable(plan, group):
+                continue
+            buffer = plan.compute(group, target, &output)
+            if buffer is None:
+                return
+            source = output.data
+            for i in group.positions:
+                leaf = &plan.leaves[i * plan.operands]
+                memcpy(leaf.data, source, leaf.numel * leaf.itemsize)
+                source += leaf.numel * leaf.itemsize
+                written.append(destinations[i])
+                call.finish(i, destinations[i])
+    finally:
+        increment_version(written)
+
+
+cdef bint is_writable(Plan plan, Group* group) noexcept:
+    cdef size_t i
+    cdef Leaf* leaf
+    for i in group.positions:
+        leaf = &plan.leaves[i * plan.operands]
+        if leaf.frozen or leaf.origin == FROM_PACK:
+            return False
+    return True
+
+
+def coalesce(Call call not None):
+    """For reductions: the small leaves joined into buffers, one tuple of operands per group."""
+    cdef Plan plan = plan_for(call, MAX_REDUCED_NUMEL)
+    cdef size_t g, i
+    cdef list pieces = []
+    for g in range(0 if plan is None else plan.groups.size()):
+        if plan.groups[g].any_packed or plan.groups[g].positions.size() > 1:
+            pieces.append(tuple([plan.buffer(&plan.groups[g], k) for k in range(plan.operands)]))
+            for i in plan.groups[g].positions:
+                call.finish(i, None)
+    return pieces

@@ -1,0 +1,179 @@
+"""Stack, cat, gather and clone as checked copies.
+
+Each kernel settles the positions that it can and leaves the rest pending, so torch itself
+handles them and raises its own errors.
+"""
+
+from libc.stdint cimport int64_t
+from libc.string cimport memcpy
+from libcpp.vector cimport vector
+
+from treetensor_cy._core.call cimport Call
+from treetensor_cy._kernels.leaf cimport (
+    FLOAT32,
+    FLOAT64,
+    FROM_NUMBER,
+    FROM_TENSOR,
+    INT64,
+    MAX_DIMS,
+    UINT16,
+    UINT32,
+    UINT64,
+    Leaf,
+    copy_of,
+    describe,
+    describe_data,
+    new_tensor,
+    row_stride,
+)
+from treetensor_cy._kernels.selection cimport Selection, copy_bytes, select_rows
+from treetensor_cy._kernels.torch_state cimport Mode, read_mode
+
+import torch
+
+
+# Larger outputs go to torch's kernels, which use its threads.
+cdef int64_t MAX_COPY_BYTES = 1 << 18
+
+
+cdef inline bint describe_sample(obj, Leaf* leaf, Mode* mode, bint floats_fit) except -1:
+    if not describe_data(obj, leaf, mode) or not leaf.dense:
+        return False
+    cdef double wide
+    cdef float narrow
+    if leaf.origin == FROM_NUMBER and leaf.dtype == FLOAT64:
+        # A Python float becomes a tensor of the default dtype.
+        memcpy(&wide, leaf.data, sizeof(wide))
+        narrow = <float>wide
+        memcpy(leaf.data, &narrow, sizeof(narrow))
+        leaf.dtype, leaf.itemsize = FLOAT32, sizeof(narrow)
+        return floats_fit
+    return True
+
+
+cdef object join_leaves(Leaf* leaves, Py_ssize_t count, int64_t dim, bint stacking):
+    cdef Leaf* first = leaves
+    cdef Leaf* leaf
+    cdef int ndim = first.ndim + stacking, d
+    cdef int64_t shape[MAX_DIMS]
+    cdef int64_t outer = 1, length = 0, numel = 0, step, size, block
+    cdef Py_ssize_t k
+    if dim < 0:
+        dim += ndim
+    if ndim > MAX_DIMS or not 0 <= dim < ndim:
+        return None
+    for k in range(count):
+        leaf = leaves + k
+        if leaf.dtype != first.dtype or leaf.ndim != first.ndim:
+            return None
+        for d in range(first.ndim):
+            if leaf.shape[d] != first.shape[d] and (stacking or d != dim):
+                return None
+        length += 1 if stacking else leaf.shape[dim]
+        numel += leaf.numel
+    if numel * first.itemsize > MAX_COPY_BYTES:
+        return None
+
+    for d in range(ndim):
+        shape[d] = length if d == dim else first.shape[d - (stacking and d > dim)]
+        outer *= shape[d] if d < dim else 1
+    cdef char* target
+    result = new_tensor(first.dtype, ndim, shape, &target)
+    step = numel * first.itemsize // outer
+    for k in range(count):
+        size = leaves[k].numel * first.itemsize
+        if outer > 1:
+            size //= outer
+        for block in range(outer):
+            copy_bytes(target + block * step, leaves[k].data + block * size, size)
+        target += size
+    return result
+
+
+def join(Call call not None, int dim, bint stacking):
+    """Stack or concatenate the call's operands, which may hold arrays and numbers."""
+    cdef Mode mode
+    if not read_mode(&mode):
+        return
+    cdef Py_ssize_t count = len(call.columns), k
+    cdef size_t i
+    cdef vector[Leaf] leaves
+    cdef bint floats_fit = torch.get_default_dtype() is torch.float32
+    leaves.resize(count)
+    for i in range(call.pending.size()):
+        for k in range(count):
+            if not describe_sample((<list>call.columns[k])[i], &leaves[k], &mode, floats_fit):
+                break
+            if leaves[k].numel * leaves[k].itemsize * count > 4 * MAX_COPY_BYTES:
+                break
+        else:
+            result = join_leaves(leaves.data(), count, dim, stacking)
+            if result is not None:
+                call.finish(i, result)
+
+
+cdef object gather_leaf(Leaf* leaf, Selection selection):
+    cdef int64_t shape[MAX_DIMS]
+    cdef int64_t length = leaf.shape[0], stride = row_stride(leaf), row
+    cdef int64_t size = leaf.numel // length * leaf.itemsize
+    cdef int leading = selection.shape.size(), d
+    for d in range(leading + leaf.ndim - 1):
+        shape[d] = selection.shape[d] if d < leading else leaf.shape[d - leading + 1]
+    cdef char* target
+    result = new_tensor(leaf.dtype, leading + leaf.ndim - 1, shape, &target)
+    for row in selection.rows:
+        copy_bytes(target, leaf.data + (row + length if row < 0 else row) * stride, size)
+        target += size
+    return result
+
+
+cdef object gather_large(tensor, Leaf* leaf, Selection selection):
+    cdef int64_t count = selection.rows.size(), i, row
+    cdef char* data
+    rows = new_tensor(INT64, 1, &count, &data)
+    for i in range(count):
+        row = selection.rows[i]
+        (<int64_t*>data)[i] = row + leaf.shape[0] if row < 0 else row
+    return tensor.index_select(0, rows)
+
+
+def gather(Call call not None, index):
+    """`leaf[index]` for an index that copies rows."""
+    cdef Mode mode
+    cdef Leaf leaf
+    cdef size_t i
+    if not read_mode(&mode):
+        return
+    cdef Selection selection = select_rows(index, &mode)
+    if selection is None or selection.shape.empty():
+        return
+    cdef list leaves = call.columns[0]
+    cdef bint threaded = torch.get_num_threads() > 1 and selection.shape.size() == 1
+    for i in range(call.pending.size()):
+        tensor = leaves[i]
+        if not describe(tensor, &leaf, &mode) or not selection.fits(&leaf):
+            continue
+        if leaf.ndim + selection.shape.size() > MAX_DIMS:
+            continue
+        if threaded and leaf.origin == FROM_TENSOR and leaf.dtype not in (
+            UINT16, UINT32, UINT64
+        ) and (
+            <double>selection.rows.size() * (leaf.numel // leaf.shape[0]) * leaf.itemsize
+            > MAX_COPY_BYTES
+        ):
+            call.finish(i, gather_large(tensor, &leaf, selection))
+        else:
+            call.finish(i, gather_leaf(&leaf, selection))
+
+
+def clone(Call call not None):
+    cdef Mode mode
+    cdef Leaf leaf
+    cdef size_t i
+    cdef list leaves = call.columns[0]
+    if not read_mode(&mode):
+        return
+    for i in range(call.pending.size()):
+        if describe(leaves[i], &leaf, &mode) and leaf.dense:
+            if leaf.numel * leaf.itemsize <= MAX_COPY_BYTES // 4:
+                call.finish(i, copy_of(&leaf))

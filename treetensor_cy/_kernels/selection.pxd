@@ -1,0 +1,31 @@
+from libc.stdint cimport int64_t
+from libc.string cimport memcpy
+from libcpp.vector cimport vector
+
+from treetensor_cy._kernels.leaf cimport Leaf
+from treetensor_cy._kernels.torch_state cimport Mode
+
+
+cdef class Selection:
+    cdef vector[int64_t] rows    # as given: they may be negative
+    cdef vector[int64_t] shape   # of the index; empty for one row
+    cdef int64_t lowest, highest
+    cdef int64_t length          # the only first dimension that it fits, or -1 for any
+
+    cdef bint fits(self, Leaf* leaf) noexcept
+
+
+cdef Selection select_rows(index, Mode* mode)
+cdef Selection select_slice(index, int64_t length)
+
+
+cdef inline void copy_bytes(char* target, char* source, int64_t size) noexcept nogil:
+    # Constant sizes compile to one move; scalar fields are the commonest rows.
+    if size == 4:
+        memcpy(target, source, 4)
+    elif size == 8:
+        memcpy(target, source, 8)
+    elif size == 1:
+        target[0] = source[0]
+    else:
+        memcpy(target, source, size)

@@ -1,0 +1,113 @@
+"""Many small tensors as one run of bytes, for transfers and pickles."""
+
+from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
+from libc.stdint cimport int64_t
+from libc.string cimport memcpy
+from libcpp.vector cimport vector
+
+from treetensor_cy._kernels.leaf cimport (
+    COMPLEX128,
+    FROM_TENSOR,
+    MAX_DIMS,
+    UNKNOWN,
+    DType,
+    Leaf,
+    describe,
+    dtype_of,
+    new_tensor,
+    torch_dtype_of,
+)
+from treetensor_cy._kernels.torch_state cimport Mode, read_mode
+
+
+cdef bint is_stageable(obj, Leaf* leaf, Mode* mode) except -1:
+    if not describe(obj, leaf, mode):
+        return False
+    return leaf.origin == FROM_TENSOR and leaf.dense and leaf.ndim <= MAX_DIMS
+
+
+def is_allowed():
+    """False while something watches torch's calls."""
+    cdef Mode mode
+    return read_mode(&mode)
+
+
+def can_split(tensor):
+    """Whether `split_bytes` can make a tensor of this dtype and rank."""
+    return dtype_of(tensor.dtype) != UNKNOWN and tensor.ndim <= MAX_DIMS
+
+
+def small_positions(list leaves not None, int64_t max_bytes):
+    """Positions of the leaves that `join_bytes` accepts, up to `max_bytes` each."""
+    cdef Mode mode
+    cdef Leaf leaf
+    if not read_mode(&mode):
+        return []
+    return [
+        i for i, obj in enumerate(leaves)
+        if is_stageable(obj, &leaf, &mode) and leaf.numel * leaf.itemsize <= max_bytes
+    ]
+
+
+def layout_of(list tensors not None):
+    """Per tensor: its dtype's number, its rank, then its shape. Stored in pickles."""
+    cdef list layout = []
+    for tensor in tensors:
+        shape = tensor.shape
+        layout += (<int>dtype_of(tensor.dtype), len(shape), *shape)
+    return layout
+
+
+def join_bytes(list tensors not None, out=None):
+    """The tensors' bytes end to end: in `out`, a CPU tensor of that size, or as `bytes`."""
+    cdef Mode mode
+    cdef vector[Leaf] leaves
+    cdef Leaf buffer
+    cdef int64_t total = 0
+    cdef Py_ssize_t i
+    cdef char* target
+    cdef bint readable = not tensors or read_mode(&mode)
+    leaves.resize(len(tensors))
+    for i in range(len(tensors)):
+        if not readable or not is_stageable(tensors[i], &leaves[i], &mode):
+            raise ValueError(f"tensor {i} is not a plain, contiguous CPU tensor")
+        total += leaves[i].numel * leaves[i].itemsize
+    if out is None:
+        out = PyBytes_FromStringAndSize(NULL, total)
+        target = PyBytes_AS_STRING(out)
+    elif tensors and is_stageable(out, &buffer, &mode) and buffer.numel * buffer.itemsize == total:
+        target = buffer.data
+    else:
+        raise ValueError(f"expected a contiguous CPU buffer of {total} bytes")
+    for i in range(len(tensors)):
+        memcpy(target, leaves[i].data, leaves[i].numel * leaves[i].itemsize)
+        target += leaves[i].numel * leaves[i].itemsize
+    return out
+
+
+def split_bytes(const unsigned char[::1] data not None, list layout not None):
+    """The inverse of `join_bytes`: new tensors. The layout is checked against the data."""
+    cdef Py_ssize_t at = 0, offset = 0, size, dtype, ndim, dim
+    cdef int64_t shape[MAX_DIMS]
+    cdef char* target
+    cdef list tensors = []
+    while at + 2 <= len(layout):
+        dtype, ndim = layout[at], layout[at + 1]
+        at += 2
+        if not UNKNOWN < dtype <= COMPLEX128 or not 0 <= ndim <= min(MAX_DIMS, len(layout) - at):
+            raise ValueError("the description of the tensors is damaged")
+        size = torch_dtype_of(<DType>dtype).itemsize
+        for dim in range(ndim):
+            shape[dim] = layout[at + dim]
+            if not 0 < shape[dim] <= data.shape[0] // size:
+                raise ValueError("the tensors' data is cut short")
+            size *= shape[dim]
+        if size > data.shape[0] - offset:
+            raise ValueError("the tensors' data is cut short")
+        tensors.append(new_tensor(<DType>dtype, ndim, shape, &target))
+        memcpy(target, &data[offset], size)
+        at += ndim
+        offset += size
+    if at != len(layout) or offset != data.shape[0]:
+        raise ValueError("the description of the tensors does not fit their data")
+    return tensors

@@ -1,0 +1,7 @@
+"""`torch.linalg`, over trees."""
+
+import torch
+
+from ._facade.namespace import mirror
+
+__getattr__, __dir__ = mirror(globals(), [torch.linalg])

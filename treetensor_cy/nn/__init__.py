@@ -1,0 +1,9 @@
+"""`torch.nn`: torch's own modules, with `functional` mirrored over trees."""
+
+import torch
+
+from .._facade.namespace import mirror
+from . import functional
+
+__all__ = ["functional"]
+__getattr__, __dir__ = mirror(globals(), [torch.nn])

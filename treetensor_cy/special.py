@@ -1,0 +1,7 @@
+"""`torch.special`, over trees."""
+
+import torch
+
+from ._facade.namespace import mirror
+
+__getattr__, __dir__ = mirror(globals(), [torch.special])
