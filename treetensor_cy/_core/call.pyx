@@ -14,9 +14,12 @@ from treetensor_cy._core.kinds cimport (
     Rules,
     kind_of,
 )
+from treetensor_cy._core.lists cimport replace
 from treetensor_cy._core.match cimport Matcher, is_carried, is_node, new_matcher
 from treetensor_cy._core.node cimport pack_of
 from treetensor_cy._core.structure cimport Packed, StandIn, new_structure
+
+import operator
 
 from treetensor_cy._core import containers, errors
 
@@ -27,6 +30,7 @@ cdef extern from "Python.h":
 
 
 cdef Rules TREE_RULES = containers.TREE_RULES
+cdef object getitem = operator.getitem
 
 
 cdef inline bint is_mapping(obj, int kind) except -1:
@@ -91,8 +95,9 @@ cdef class Call:
         for i in range(len(leaves)):
             odd[i] = kind_of(TREE_RULES, leaves[i]) != self.wanted
 
-        cdef Matcher matcher = new_matcher(self.structure, False)
+        cdef Matcher matcher = None
         for k in range(1, len(self.operands)):
+            matcher = new_matcher(self.structure, False) if k == 1 else matcher
             column = self.read_operand(matcher, k, peek)
             self.columns.append(column)
             if not matcher.saw_others and self.wanted == TENSOR:
@@ -179,7 +184,7 @@ cdef class Call:
             place = self.places[k]
             leaf = (<list?>leaves_by_operand[k])[position]
             if place.item < 0:
-                values[place.argument] = leaf
+                replace(values, place.argument, <PyObject*>leaf)
                 continue
             if k == 0 or self.places[k - 1].argument != place.argument:
                 items = list(self.values[place.argument])
@@ -201,10 +206,12 @@ cdef class Call:
             return PyObject_VectorcallMethod(
                 target, PySequence_Fast_ITEMS(values), positional, names
             )
+        if target is getitem and positional == 2:
+            return values[0][values[1]]
         return PyObject_Vectorcall(target, PySequence_Fast_ITEMS(values), positional, names)
 
     cdef int finish(self, Py_ssize_t position, result) except -1:
-        self.results[position] = result
+        replace(self.results, position, <PyObject*>result)
         self.pending[position] = 0
         return 0
 
@@ -235,7 +242,7 @@ cdef class Call:
         self.fill(values, [[[(<object>column)[i] for i in positions]] for column in self.columns], 0)
         return self.invoke(target, values)
 
-    def replace(self, Py_ssize_t argument, value):
+    def set_argument(self, Py_ssize_t argument, value):
         """Change an argument that holds no tree."""
         for place in self.places:
             if place.argument == argument:

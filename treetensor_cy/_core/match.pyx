@@ -6,6 +6,7 @@ from cpython.object cimport Py_SIZE, Py_TYPE, PyObject
 from cpython.sequence cimport PySequence_Fast_GET_ITEM
 
 from treetensor_cy._core.kinds cimport COLUMN, CONSTANT, DICT, OTHER, TREE, kind_of
+from treetensor_cy._core.lists cimport replace
 from treetensor_cy._core.node cimport open_node
 from treetensor_cy._core.structure cimport Entry, new_structure, take_apart
 
@@ -80,7 +81,7 @@ cdef class Matcher:
             elif Py_TYPE(<object>found) == self.structure.rules.tensor_type and (
                 entries[child].kind == CONSTANT
             ):
-                self.out[entries[child].first] = <object>found
+                replace(self.out, entries[child].first, found)
             else:
                 value = <object>found
                 self.match_node(child, value)

@@ -1,5 +1,6 @@
 """The one walk: a nested object becomes a `Structure` and a list of leaves, and back."""
 
+cimport cython
 from cpython.dict cimport PyDict_Next
 from cpython.list cimport PyList_AsTuple
 from cpython.object cimport Py_SIZE, Py_TYPE
@@ -15,6 +16,7 @@ from treetensor_cy._core.kinds cimport (
     TUPLE,
     kind_of,
 )
+from treetensor_cy._core.lists cimport push, roomy_list
 from treetensor_cy._core.node cimport new_node, open_node
 
 from treetensor_cy._core import containers, errors
@@ -22,6 +24,10 @@ from treetensor_cy._core.node import Node
 
 
 cdef int MAX_DEPTH = errors.MAX_DEPTH
+
+# Most structures live for one call, so each hands its memory on to the next.
+cdef vector[Entry] spare_entries
+cdef size_t MAX_SPARE_ENTRIES = 512
 
 
 cdef object take_apart(container, obj, list context_out):
@@ -32,27 +38,40 @@ cdef object take_apart(container, obj, list context_out):
     return children
 
 
+@cython.freelist(8)
 cdef class Structure:
     """The shape of a nested object, without its leaves."""
 
+    def __dealloc__(self):
+        if spare_entries.capacity() < self.entries.capacity() <= MAX_SPARE_ENTRIES:
+            self.entries.clear()
+            self.entries.swap(spare_entries)
+
     cdef list read(self, obj, Rules rules, is_leaf):
-        cdef list leaves = []
+        cdef list leaves = roomy_list(24)
         self.rules = rules
-        self.owned = []
-        self.entries.reserve(16)
+        self.owned = roomy_list(32)
+        self.entries.swap(spare_entries)
         self.read_node(obj, NULL, leaves, is_leaf, 0)
         self.num_leaves = len(leaves)
         return leaves
 
+    @cython.final
+    cdef Entry* add_entry(self, PyObject* key, Py_ssize_t first) except NULL:
+        """A leaf, until the caller says otherwise. The pointer lasts until the next entry."""
+        self.entries.emplace_back()
+        cdef Entry* entry = &self.entries.back()
+        entry.end, entry.first, entry.key = self.entries.size(), first, key
+        return entry
+
+    @cython.final
     cdef int read_node(self, obj, PyObject* key, list leaves, is_leaf, int depth) except -1:
         """Append `obj`. Returns whether it holds data rather than only plain values."""
         cdef int kind = kind_of(self.rules, obj)
         cdef Py_ssize_t at = self.entries.size(), first = len(leaves), size, i = 0, cursor = 0
-        cdef Entry leaf = Entry(CONSTANT, False, False, 0, at + 1, first, key, NULL, NULL, NULL)
-        cdef Entry node = leaf
         cdef PyObject* child_key
         cdef PyObject* child
-        self.entries.push_back(leaf)
+        cdef Entry* node = self.add_entry(key, first)
         if is_leaf is not None and is_leaf(obj):
             kind = ARRAY
         if kind < TREE:
@@ -63,7 +82,7 @@ cdef class Structure:
 
         node.kind = kind
         node.cls = <PyObject*>Py_TYPE(obj)
-        self.owned.append(<object>node.cls)
+        push(self.owned, node.cls)
         node.mapping = kind == TREE or kind == DICT
         cdef bint holds_data = node.mapping
         if kind == OTHER:
@@ -82,16 +101,20 @@ cdef class Structure:
         node.arity = size = len(children)
         # Until the subtree is complete, `entry_path` must see it as reaching to the end.
         node.end = -1
-        self.entries[at] = node
 
         if node.keyed:
             while i < size and PyDict_Next(children, &cursor, &child_key, &child):
-                value = <object>child
-                self.owned.append(<object>child_key)
+                i += 1
+                push(self.owned, child_key)
                 if self.rules.for_tensors and not isinstance(<object>child_key, str):
                     raise errors.bad_key(<object>child_key, self.entry_path(at))
-                holds_data |= self.read_node(value, child_key, leaves, is_leaf, depth + 1)
-                i += 1
+                if Py_TYPE(<object>child) == self.rules.tensor_type and is_leaf is None:
+                    self.add_entry(child_key, len(leaves))
+                    push(leaves, child)
+                    holds_data = True
+                else:
+                    value = <object>child
+                    holds_data |= self.read_node(value, child_key, leaves, is_leaf, depth + 1)
         else:
             while i < size and i < Py_SIZE(children):
                 value = <object>PySequence_Fast_GET_ITEM(children, i)
@@ -105,7 +128,7 @@ cdef class Structure:
             self.entries[at].end = self.entries.size()
             return holds_data
         self.entries.resize(at)
-        self.entries.push_back(leaf)
+        self.add_entry(key, first)
         del leaves[first:]
         leaves.append(obj)
         return False
@@ -167,6 +190,7 @@ cdef class Structure:
         # A constructor could shrink the caller's list under us.
         return self.build_node(0, list(leaves) if self.runs_user_code else leaves, family)
 
+    @cython.final
     cdef object build_children(self, Py_ssize_t at, list leaves, family):
         cdef Entry* entries = self.entries.data()
         cdef Py_ssize_t child = at + 1
@@ -190,12 +214,14 @@ cdef class Structure:
             return keyed
         return ordered
 
+    @cython.final
     cdef object node_type(self, Py_ssize_t at, family):
         cls = <object>self.entries[at].cls
         if cls is family or family is None:
             return cls
         return cls if self.entries[at].kind == TREE and issubclass(cls, family) else family
 
+    @cython.final
     cdef object build_node(self, Py_ssize_t at, list leaves, family):
         cdef Entry* entry = &self.entries[at]
         if entry.kind == CONSTANT:

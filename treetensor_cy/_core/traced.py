@@ -205,7 +205,7 @@ class Call:
     def put(self, position: int, result: Any) -> None:
         self.results[position], self.pending[position] = result, False
 
-    def replace(self, argument: int, value: Any) -> None:
+    def set_argument(self, argument: int, value: Any) -> None:
         self.values[argument] = value
 
     def todo(self) -> list[int]:

@@ -14,7 +14,7 @@ import torch
 
 from .._core.traced import invoke
 from .column import Column, from_array, from_slots, same_value, to_cells
-from .engine import Engine, native
+from .engine import Engine, constant_when_compiled, native
 from .op import Call, Kwargs, Op, tensor_positions, where_is
 from .results import PerOutput
 
@@ -61,6 +61,7 @@ def _first_tensor(result: Any) -> Any:
     return result if isinstance(result, torch.Tensor) else None
 
 
+@constant_when_compiled
 def _dim_parameter(name: str) -> tuple[int, Any]:
     """Where an operator takes its dim, and the default; (-1, None) if it takes none."""
     if name == "msort":
@@ -71,10 +72,6 @@ def _dim_parameter(name: str) -> tuple[int, Any]:
             if parameter.name == "dim":
                 return index, parameter.default_value
     return -1, None
-
-
-# What torch.compiler.assume_constant_result sets, without importing Dynamo.
-_dim_parameter._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _dims_used(op: Op, args: Sequence[Any], kwargs: Kwargs) -> list[int]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -167,6 +166,10 @@ def _plan_value(engine: Engine, call: Call, index: Any, position: int) -> list[C
     return [*commits, functools.partial(np.put, column.cells, slots.ravel(), values.ravel())]
 
 
+def _set_item(leaf: Any, index: Any, value: Any) -> None:
+    leaf[index] = value
+
+
 def _get_item(leaf: Any, index: Any, value: Any) -> Any:
     return leaf[index]
 
@@ -220,7 +223,7 @@ def set_rows(tree: Any, index: Any, value: Any) -> None:
 def _plan_tensors(engine: Engine, call: Call, index: Any, value: Any) -> list[Commit]:
     index_is_tree = engine.has_tree((index,), {})
     if not index_is_tree:
-        call.replace(1, index)
+        call.set_argument(1, index)
     for position in call.todo() if engine.is_tree(value) else ():
         if engine.kind(call.columns[-1][position]) == ARRAY:
             call.columns[-1][position] = to_leaf(call.columns[-1][position])
@@ -235,5 +238,5 @@ def _plan_tensors(engine: Engine, call: Call, index: Any, value: Any) -> list[Co
             errors.add_path(error, call.structure.path(position))
             raise
         (leaf, leaf_index, _), _ = call.arguments(position)
-        commits.append(functools.partial(operator.setitem, leaf, leaf_index, source))
+        commits.append(functools.partial(_set_item, leaf, leaf_index, source))
     return commits

@@ -73,7 +73,7 @@ def get_rows(tree: Any, index: Any) -> Any:
         if not call.odd and not call.todo():
             return call.build(Tensor)
         index = clean_index(index)
-        call.replace(1, index)
+        call.set_argument(1, index)
     if not call.odd:
         call.run(operator.getitem)
         return call.build(Tensor)

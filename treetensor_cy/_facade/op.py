@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -18,13 +18,10 @@ Kwargs = dict[str, Any]
 Call = Any
 
 
-class Op:
-    """`target` is what each leaf gets: a function, or the name of a method."""
-
-    __slots__ = ("name", "target", "kind")
-
-    def __init__(self, name: str, target: Any, kind: Kind) -> None:
-        self.name, self.target, self.kind = name, target, kind
+class Op(NamedTuple):
+    name: str
+    target: Any  # what each leaf gets: a function, or the name of a method
+    kind: Any
 
 
 Kind = Callable[[Op, Engine, Args, Kwargs], Any]

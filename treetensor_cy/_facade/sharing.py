@@ -75,5 +75,5 @@ def untangle(engine: Engine, call: Call, others: list[Any], same_place_is_safe: 
             column[position] = _copy(column[position])
     for argument, value in enumerate(others):
         if not engine.has_tree((value,), {}):
-            call.replace(argument, _copy(value))
+            call.set_argument(argument, _copy(value))
     return shared

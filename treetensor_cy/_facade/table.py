@@ -9,7 +9,7 @@ import torch
 
 from . import casts, inplace, leafwise, moves, names, reductions
 from .classes import Object
-from .engine import Engine, current
+from .engine import Engine, constant_when_compiled, current
 from .op import Args, Kind, Kwargs, Op, settle
 from .._core.registry import TorchFuncRegistry
 
@@ -88,12 +88,16 @@ def make_op(name: str, target: Any) -> Op:
     return Op(name, target, KINDS.get(name, inplace.in_place if writes else leafwise.general))
 
 
+@constant_when_compiled
+def _torch_name(function: Any) -> str:
+    """A function from outside torch keeps its module in its name, so the table ignores it."""
+    module = getattr(function, "__module__", None) or "torch"
+    in_torch = module.partition(".")[0] == "torch"
+    return function.__name__ if in_torch else f"{module}.{function.__name__}()"
+
+
 def op_for(function: Any) -> Op:
-    """A function from outside torch is mapped over the leaves, whatever it is called."""
-    name = function.__name__
-    if not (getattr(function, "__module__", None) or "torch").startswith("torch"):
-        return Op(name, function, leafwise.general)
-    return make_op(name, function)
+    return make_op(_torch_name(function), function)
 
 
 def builtin_for(function: Any) -> Callable[..., Any]:
@@ -148,12 +152,12 @@ def torch_function(cls: type, func: Any, types: Any, args: Args = (), kwargs: An
     if func is torch.Tensor.where:
         func, args = torch.where, where_arguments(*args, **kwargs)
         kwargs = {}
+    op = op_for(func)
     if _overrides:
-        is_method = func is getattr(torch.Tensor, func.__name__, None)
-        for key in (func, vars(torch).get(func.__name__) if is_method else None):
+        is_method = func is getattr(torch.Tensor, op.name, None)
+        for key in (func, getattr(torch, op.name, None) if is_method else None):
             if callable(key) and key in _overrides:
                 return _overrides[key](*args, **kwargs)
-    op = op_for(func)
     return op.kind(op, current(), args, kwargs)
 
 

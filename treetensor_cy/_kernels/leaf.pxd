@@ -57,6 +57,7 @@ cdef class Slot(StandIn):
 
 # Each of these fills `leaf`, and returns False for an object that it cannot describe.
 cdef bint describe(obj, Leaf* leaf, Mode* mode) except -1
+cdef bint describe_target(obj, Leaf* leaf, Mode* mode) except -1
 cdef bint describe_data(obj, Leaf* leaf, Mode* mode) except -1
 cdef bint locate(obj, Leaf* leaf) except -1
 

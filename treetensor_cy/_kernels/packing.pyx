@@ -24,6 +24,7 @@ from treetensor_cy._kernels.leaf cimport (
     Slot,
     copy_of,
     describe,
+    describe_target,
     dtype_of,
     new_tensor,
     same_shape,
@@ -284,7 +285,7 @@ def seal(Call call not None, family):
     return new_packed_node(call.structure.node_type(0, family), pack)
 
 
-def update(Call call not None, target, list left_out):
+def update(Call call not None, target, list left_out not None):
     """Run an in-place elementwise `target` on the small leaves, except at `left_out`."""
     cdef size_t g, i
     cdef Leaf output
@@ -319,12 +320,11 @@ def update(Call call not None, target, list left_out):
         increment_version(written)
 
 
-cdef bint is_writable(Plan plan, Group* group) noexcept:
+cdef bint is_writable(Plan plan, Group* group) except -1:
     cdef size_t i
-    cdef Leaf* leaf
+    cdef list destinations = plan.call.columns[0]
     for i in group.positions:
-        leaf = &plan.leaves[i * plan.operands]
-        if leaf.frozen or leaf.origin == FROM_PACK:
+        if not describe_target(destinations[i], &plan.leaves[i * plan.operands], &plan.mode):
             return False
     return True
 

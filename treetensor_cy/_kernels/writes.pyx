@@ -14,8 +14,8 @@ from treetensor_cy._kernels.leaf cimport (
     FLOAT64,
     FROM_NUMBER,
     Leaf,
-    describe,
     describe_data,
+    describe_target,
     row_stride,
     same_shape,
 )
@@ -40,7 +40,7 @@ cdef bint can_copy(Copy* copy, Selection selection) except -1:
     cdef Leaf* source = &copy.source
     cdef int leading = selection.shape.size()
     cdef double number
-    if target.frozen or not source.dense or not selection.fits(target):
+    if not source.dense or not selection.fits(target):
         return False
     if source.ndim != leading + target.ndim - 1:
         return False
@@ -107,7 +107,7 @@ cdef class RowWrite:
         self.copies.resize(call.pending.size())
         for i in range(call.pending.size()):
             copy = &self.copies[planned]
-            if shared[i] or not describe(targets[i], &copy.target, &mode):
+            if shared[i] or not describe_target(targets[i], &copy.target, &mode):
                 continue
             if not copy.target.dense_rows or not describe_data(sources[i], &copy.source, &mode):
                 continue
