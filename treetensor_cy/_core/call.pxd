@@ -1,5 +1,6 @@
 from libcpp.vector cimport vector
 
+from treetensor_cy._core.kinds cimport Rules
 from treetensor_cy._core.structure cimport Structure
 
 
@@ -32,3 +33,7 @@ cdef class Call:
     cpdef open(self)
     cpdef open_pending(self)
     cpdef run(self, target)
+    cpdef run_writes(self, target, carried)
+
+
+cdef Call bind_call(tuple args, dict kwargs, bint peek, int wanted, Rules rules)

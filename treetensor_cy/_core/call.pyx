@@ -231,6 +231,14 @@ cdef class Call:
             errors.add_path(error, self.structure.path(i))
             raise
 
+    cpdef run_writes(self, target, carried):
+        """`run`, whose error also says which leaves were written. `carried` never are."""
+        try:
+            self.run(target)
+        except Exception as error:
+            errors.add_written(error, self.structure.paths(), {*self.todo(), *carried})
+            raise
+
     def put(self, Py_ssize_t position, result):
         """Settle one position without a call."""
         self.pending.at(position)
@@ -266,6 +274,22 @@ cdef class Call:
         positional = len(values) - len(keywords)
         return tuple(values[:positional]), dict(zip(keywords, values[positional:]))
 
+    def build_each(self, family):
+        """One tree per output, if each result is a tuple of as many tensors; else None."""
+        cdef list leaves = list(self.results), trees = []
+        cdef Py_ssize_t i, k
+        for result in self.results:
+            if type(result) is not tuple or len(result) != len(self.results[0]):
+                return None
+        for k in range(len(self.results[0]) if leaves else 0):
+            for i in range(len(leaves)):
+                leaf = (<tuple>self.results[i])[k]
+                if kind_of(TREE_RULES, leaf) != self.wanted:
+                    return None
+                replace(leaves, i, <PyObject*>leaf)
+            trees.append(self.structure.build(leaves, family))
+        return tuple(trees)
+
     def build(self, family):
         return self.structure.build(self.results, family)
 
@@ -288,6 +312,10 @@ def bind(
     Rules rules not None=TREE_RULES,
 ):
     """Align the trees among the arguments. With `peek`, packed trees stay closed."""
+    return bind_call(args, kwargs, peek, wanted, rules)
+
+
+cdef Call bind_call(tuple args, dict kwargs, bint peek, int wanted, Rules rules):
     cdef Call call = Call.__new__(Call)
     cdef Py_ssize_t argument, item
     cdef int kind

@@ -42,6 +42,16 @@ class RowData:
     __slots__ = ()
 
 
+class Leading:
+    """An operand that lines up with the first dimensions of each leaf."""
+
+    __slots__ = ("value",)
+    __array_ufunc__ = None
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+
 def rebuild_dataclass(cls: Any, fields: Mapping[str, Any], context: Any = None) -> Any:
     # Skips __init__: __post_init__ has already run on the original.
     instance = object.__new__(cls)

@@ -41,6 +41,11 @@ def add_path(error: BaseException, path: Path) -> None:
         extend_message(error, f"at {format_path(path)}")
 
 
+def add_written(error: BaseException, paths: list[Path], untouched: set[int]) -> None:
+    written = format_paths(path for i, path in enumerate(paths) if i not in untouched)
+    extend_message(error, f"already written: {written}" if written else "nothing was written")
+
+
 def too_deep() -> RecursionError:
     return RecursionError(f"the tree is nested more than {MAX_DEPTH} deep, or holds a cycle")
 

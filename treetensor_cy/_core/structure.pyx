@@ -300,3 +300,18 @@ def flatten(obj, Rules rules not None=containers.TREE_RULES):
     """Returns `(leaves, structure)`."""
     cdef Structure structure = new_structure()
     return structure.read(obj, rules, None), structure
+
+
+def convert(obj, family, function, ready):
+    """New nodes over `function(leaf)`. Leaves of exactly the type `ready` stay as they are."""
+    cdef Structure structure = new_structure()
+    cdef list leaves = structure.read(obj, containers.TREE_RULES, None)
+    cdef Py_ssize_t position = 0
+    try:
+        for position in range(len(leaves)):
+            if type(leaves[position]) is not ready:
+                leaves[position] = function(leaves[position])
+    except Exception as error:
+        errors.add_path(error, structure.path(position))
+        raise
+    return structure.build(leaves, family)

@@ -131,6 +131,11 @@ def flatten(obj: Any, rules: Any = None) -> tuple[list[Any], Structure]:
     return leaves, Structure(obj, leaves, rules is None or rules is TREE_RULES)
 
 
+def convert(obj: Any, family: Any, function: Any, ready: Any) -> Any:
+    leaves, structure = flatten(obj)
+    return structure.build([x if type(x) is ready else function(x) for x in leaves], family)
+
+
 def _places(values: list[Any]) -> list[tuple[int, int]]:
     places = []
     for argument, value in enumerate(values):
@@ -201,6 +206,12 @@ class Call:
                 raise
             self.uniform = self.uniform and kind(result) == self.wanted
             self.put(position, result)
+
+    def run_writes(self, target: Any, carried: Any) -> None:
+        self.run(target)
+
+    def build_each(self, family: Any) -> None:
+        """The caller's own way of building several trees is as quick to trace."""
 
     def put(self, position: int, result: Any) -> None:
         self.results[position], self.pending[position] = result, False

@@ -188,7 +188,7 @@ def _given_directly(engine: Engine, value: Any, path: errors.Path) -> bool:
 
 def set_rows(tree: Any, index: Any, value: Any) -> None:
     engine = current()
-    if not engine.is_tree(value) and engine.kind(to_leaf(value)) not in (TENSOR, NUMBER):
+    if type(value) is not dict and not engine.is_tree(value) and engine.kind(to_leaf(value)) not in (TENSOR, NUMBER):
         raise TypeError(f"rows take a tree, a dict or a number, got {type(value).__name__}")
     call = engine.bind((tree, index, value), {})
     if call.grown:

@@ -13,7 +13,7 @@ from .._core.containers import COLUMN, TENSOR, TensorLike
 from . import paths
 from .classes import Tensor
 from .column import Column, from_array
-from .convert import convert_tree, to_leaf
+from .convert import to_leaf
 from .engine import current
 from .moves import get_rows
 from .op import settle
@@ -79,7 +79,7 @@ def new_batch(row: Any, rows: int) -> Any:
         shape = leaf.shape if isinstance(leaf, Column) else ()
         return None if leaf is None else from_array(np.full((rows, *shape), None))
 
-    return convert_tree(current(), row, Tensor, storage, None)
+    return current().convert(row, Tensor, storage, None)
 
 
 def floats(tree: Any) -> Any:

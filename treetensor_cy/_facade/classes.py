@@ -11,7 +11,7 @@ import torch
 from .._core.containers import TREE, VALUE_RULES
 from . import paths
 from .column import Column
-from .convert import convert_tree, to_leaf
+from .convert import to_leaf
 from .engine import Engine, current
 from .tree import Tree, yield_to_keys
 
@@ -37,10 +37,13 @@ class Tensor(Tree):
         return torch.as_tensor(data, *args, **kwargs)
 
     def __init__(self, data: Any = None, dtype: Any = None, device: Any = None) -> None:
-        if dtype is not None or device is not None:
+        engine, data = current(), {} if data is None else data
+        if dtype is None and device is None:
+            tree = engine.convert(data, Tensor, to_leaf, torch.Tensor)
+        else:
             convert = functools.partial(to_leaf, dtype=dtype, device=device)
-            data = convert_tree(current(), {} if data is None else data, Tensor, convert, None)
-        Tree.__init__(self, data)
+            tree = engine.convert(data, Tensor, convert, None)
+        engine.set_children(self, engine.children(tree))
 
     @classmethod
     def _family(cls) -> type[Tree]:
@@ -48,7 +51,7 @@ class Tensor(Tree):
 
     @classmethod
     def _convert(cls, engine: Engine, value: Any) -> Any:
-        return convert_tree(engine, value, Tensor, to_leaf, torch.Tensor)
+        return engine.convert(value, Tensor, to_leaf, torch.Tensor)
 
     def __bool__(self) -> bool:
         if len(self) == 0:
@@ -148,7 +151,7 @@ class Size(Values):
 
     @classmethod
     def _convert(cls, engine: Engine, value: Any) -> Any:
-        return convert_tree(engine, value, Size, _to_size, torch.Size)
+        return engine.convert(value, Size, _to_size, torch.Size)
 
     def _index(self, index: Any) -> Any:
         call = current().bind((self, index), {}, False, 0, VALUE_RULES)

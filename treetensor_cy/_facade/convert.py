@@ -52,19 +52,3 @@ def to_leaf(value: Any, dtype: Any = None, device: Any = None, copy: bool = Fals
     if isinstance(value, (list, tuple)) or (copy and isinstance(value, Column)):
         return Column(value)
     return value
-
-
-def convert_tree(
-    engine: Engine, data: Any, family: type, convert: Callable[[Any], Any], ready: type | None
-) -> Any:
-    """New nodes over `convert` of each leaf. Leaves of the exact type `ready` stay as they are."""
-    leaves, structure = engine.flatten(data)
-    position = 0
-    try:
-        for position, leaf in enumerate(leaves):
-            if type(leaf) is not ready:
-                leaves[position] = convert(leaf)
-    except Exception as error:
-        errors.add_path(error, structure.path(position))
-        raise
-    return structure.build(leaves, family)

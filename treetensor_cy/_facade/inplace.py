@@ -8,11 +8,11 @@ import torch
 
 from .._core import errors
 from .._core.traced import invoke
-from .._kernels import hazards, packing
+from .._kernels import grouping, hazards, packing
 from . import alignment, names
 from .assign import plan_values
 from .engine import Engine, native
-from .leafwise import can_pack, run_foreach, unwrap_operands
+from .leafwise import can_pack, unwrap_operands
 from .op import Args, Call, Kwargs, Op, first_argument, is_raw, settle
 from .sharing import untangle
 
@@ -79,17 +79,6 @@ def _rehearse(op: Op, call: Call, target: Any, positions: list[int], marked: lis
             raise
 
 
-def _run_and_report(call: Call, target: Any, carried: list[int]) -> None:
-    try:
-        call.run(target)
-    except Exception as error:
-        untouched = {*call.todo(), *carried}
-        written = [path for i, path in enumerate(call.structure.paths()) if i not in untouched]
-        report = f"already written: {errors.format_paths(written)}"
-        errors.extend_message(error, report if written else "nothing was written")
-        raise
-
-
 def _update_traced(call: Call, target: Any) -> None:
     # Addresses are unknown here. Computing on copies makes ties and overlaps harmless, and
     # the compiler removes the copies.
@@ -100,6 +89,25 @@ def _update_traced(call: Call, target: Any) -> None:
     call.run(on_copy)
     for position in positions:
         call.columns[0][position].copy_(call.results[position])
+
+
+def _update(
+    op: Op, call: Call, target: Any, marked: list[Any], carried: list[int], packable: bool
+) -> None:
+    packed = packing.Update(call, target) if packable else None
+    if packed is not None and packed.is_complete:
+        return packed.commit()
+    if op.name in names.IN_PLACE_ELEMENTWISE and not marked:
+        doubtful = hazards.doubtful_positions(call, packed is not None and packed.takes_any)
+    else:
+        # A rehearsal of an unknown operation could draw random numbers.
+        doubtful = call.todo() if marked or op.name in names.REHEARSED else []
+    if doubtful:
+        _rehearse(op, call, target, doubtful, marked)
+    if packed is not None:
+        packed.commit()
+        grouping.run_foreach(call, names.FOREACH.get(op.name), True)
+    call.run_writes(target, carried)
 
 
 def in_place(op: Op, engine: Engine, args: Args, kwargs: Kwargs) -> Any:
@@ -115,21 +123,13 @@ def in_place(op: Op, engine: Engine, args: Args, kwargs: Kwargs) -> Any:
     if engine is not native:
         _update_traced(call, target)
     elif len(call.results) == 1:
-        _run_and_report(call, target, carried)
+        call.run_writes(target, carried)
     else:
-        if elementwise and not marked:
-            doubtful = hazards.doubtful_positions(call)
-        else:
-            # A rehearsal of an unknown operation could draw random numbers.
-            doubtful = call.todo() if elementwise or op.name in names.REHEARSED else []
-        if doubtful:
-            _rehearse(op, call, target, doubtful, marked)
         shared = untangle(engine, call, [*args, *kwargs.values()], True)
-        if elementwise and not marked and can_pack(op, kwargs):
-            packing.update(call, target, shared)
-            if not shared:
-                run_foreach(call, op.name, True)
-        _run_and_report(call, target, carried)
+        # Leaves that overlap in part are written one after the other, as the loop would.
+        shared = shared and hazards.shared_positions(call, True)
+        packable = elementwise and not marked and not shared and can_pack(op, kwargs)
+        _update(op, call, target, marked, carried, packable)
     for commit in commits:
         commit()
     return args[0]
@@ -152,5 +152,5 @@ def redescribe(op: Op, engine: Engine, args: Args, kwargs: Kwargs) -> Any:
             trial = engine.bind(args, kwargs)
             settle(engine, trial)
             trial.run(lambda leaf, *rest, **named: invoke(op.target, (leaf.detach(), *rest), named))
-    _run_and_report(call, op.target, carried)
+    call.run_writes(op.target, carried)
     return args[0]

@@ -8,31 +8,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._core.containers import TENSOR, VALUE_RULES
+from .._core.containers import TENSOR, VALUE_RULES, Leading
 from .._core.traced import invoke
-from .._kernels import grouping, packing
+from .._kernels import grouping, packing, routes
 from . import alignment, names
 from .classes import Object, Size, Tensor, is_inert
 from .convert import to_leaf
 from .engine import Engine, native
 from .op import Args, Call, Kwargs, Op, settle
 from .results import assemble
-
-_PACKABLE_KEYWORDS = frozenset(
-    "input other alpha value min max exponent weight end tensor1 tensor2 condition mask "
-    "rounding_mode decimals nan posinf neginf rtol atol equal_nan eps approximate "
-    "negative_slope min_val max_val beta threshold lambd".split()
-)
-
-
-class Leading:
-    """An operand that lines up with the first dimensions of each leaf. See `leading`."""
-
-    __slots__ = ("value",)
-    __array_ufunc__ = None
-
-    def __init__(self, value: Any) -> None:
-        self.value = value
 
 
 def leading(operand: Any) -> Leading:
@@ -85,13 +69,7 @@ def unwrap_operands(target: Any, args: Args, kwargs: Kwargs) -> tuple[Any, Args,
 
 
 def can_pack(op: Op, kwargs: Kwargs) -> bool:
-    return op.name not in names.RANDOM and (not kwargs or _PACKABLE_KEYWORDS.issuperset(kwargs))
-
-
-def run_foreach(call: Call, name: str, in_place: bool) -> None:
-    kernel = names.FOREACH.get(name)
-    if kernel is not None:
-        grouping.run_foreach(call, kernel, name in ("mul", "mul_", "div", "div_"), in_place)
+    return op.name not in names.RANDOM and (not kwargs or routes.PLAIN_KEYWORDS.issuperset(kwargs))
 
 
 def finish(
@@ -132,7 +110,7 @@ def compute(
     packed = False
     if fast and len(call.results) >= packing.MIN_PACKED_LEAVES:
         packed = packing.compute(call, target)
-        run_foreach(call, op.name, False)
+        grouping.run_foreach(call, names.FOREACH.get(op.name), False)
     call.run(target)
     return call, carried, packed, marked
 

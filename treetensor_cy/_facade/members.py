@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -108,6 +109,17 @@ def _add_own_members() -> None:
     add_member(Tree, "summary", display.summary)
 
 
-_add_torch_members()
-_add_operators()
-_add_own_members()
+def add_all() -> None:
+    # Thousands of new objects would set off a full collection of torch's large heap.
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        _add_torch_members()
+        _add_operators()
+        _add_own_members()
+    finally:
+        if collecting:
+            gc.enable()
+
+
+add_all()

@@ -10,7 +10,7 @@ import torch
 
 from .._core import errors
 from .._core.containers import COLUMN, TENSOR
-from .._kernels import packing, rows
+from .._kernels import packing, routes, rows
 from .._ragged import NestedTensor
 from . import alignment, names
 from .classes import Tensor
@@ -32,7 +32,21 @@ def move(op: Op, engine: Engine, args: Args, kwargs: Kwargs) -> Any:
     return assemble(call, carried, op.name in names.SPLITS)
 
 
+_INDEX_ROUTE = int(routes.Route.INDEX)
 INDEX = Op("indexing", operator.getitem, move)
+
+
+def split(op: Op, engine: Engine, args: Args, kwargs: Kwargs) -> Any:
+    """Gives torch the sizes of the pieces, with which it makes the same views in half the time."""
+    if engine is native and len(args) == 2 and not kwargs and type(args[1]) is int and args[1] > 0:
+        call = engine.bind(args, kwargs)
+        length = rows.common_length(call)
+        if length > 0:
+            whole, rest = divmod(length, args[1])
+            call.set_argument(1, [args[1]] * whole + [rest] * (rest > 0))
+            call.run(torch.split_with_sizes)
+            return call.build_each(Tensor)
+    return move(op, engine, args, kwargs)
 
 
 def dims_used_by(index: Any) -> int | None:
@@ -65,6 +79,10 @@ def clean_index(index: Any) -> Any:
 
 def get_rows(tree: Any, index: Any) -> Any:
     engine = current()
+    if engine is native:
+        result = routes.take(_INDEX_ROUTE, operator.getitem, None, Tensor, (tree, index), {})
+        if isinstance(result, Tensor):
+            return result
     is_view = type(index) is int or type(index) is slice
     call = engine.bind((tree, index), {}, not is_view)
     if not is_view and len(call.operands) == 1:

@@ -110,9 +110,10 @@ CASTS = {
     "cdouble": torch.complex128,
 }
 
-# Those whose foreach kernel gives what the loop gives.
+# Those whose foreach kernel gives what the loop gives: the kernel, and whether it takes a 0-d
+# tensor as its scalar.
 FOREACH = {
-    name + suffix: getattr(torch, f"_foreach_{name}{suffix}")
+    name + suffix: (getattr(torch, f"_foreach_{name}{suffix}"), name in ("mul", "div"))
     for name in _names(
         """
         abs add addcdiv addcmul ceil clamp_max clamp_min cos div erf exp expm1 floor lerp log
@@ -120,7 +121,7 @@ FOREACH = {
         """
     )
     for suffix in ("", "_")
-} | {"zero_": torch._foreach_zero_, "copy_": torch._foreach_copy_}
+} | {"zero_": (torch._foreach_zero_, False), "copy_": (torch._foreach_copy_, False)}
 
 # Python's name of an operator, and torch's.
 ARITHMETIC = {

@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 
+from .._kernels import rows
 from .classes import Tensor
-from .convert import convert_tree, to_leaf
-from .engine import current
+from .convert import to_leaf
+from .engine import current, native
 from .leafwise import general
 from .members import named
 from .op import Op
@@ -78,7 +79,7 @@ def as_tensor(data: Any, dtype: Any = None, device: Any = None) -> Any:
     if not engine.is_tree(data):
         return torch.as_tensor(data, dtype=dtype, device=device)
     convert = functools.partial(to_leaf, dtype=dtype, device=device)
-    return convert_tree(engine, data, Tensor, convert, None)
+    return engine.convert(data, Tensor, convert, None)
 
 
 def tensor(
@@ -95,7 +96,10 @@ def tensor(
         return torch.tensor(
             data, dtype=dtype, device=device, requires_grad=requires_grad, pin_memory=pin_memory
         )
-    tree = convert_tree(engine, data, Tensor, lambda leaf: to_leaf(leaf, dtype, device, True), None)
+    as_is = engine is native and dtype is None and device is None
+    tree = rows.copy_tree(data, Tensor) if as_is else None
+    if tree is None:
+        tree = engine.convert(data, Tensor, lambda leaf: to_leaf(leaf, dtype, device, True), None)
     tree = Tensor.pin_memory(tree) if pin_memory else tree  # type: ignore[attr-defined]
     return Tensor.requires_grad_(tree) if requires_grad else tree  # type: ignore[attr-defined]
 

@@ -22,6 +22,8 @@ class Op(NamedTuple):
     name: str
     target: Any  # what each leaf gets: a function, or the name of a method
     kind: Any
+    route: int = 0  # a `routes.Route` that is tried first, and its detail
+    detail: Any = None
 
 
 Kind = Callable[[Op, Engine, Args, Kwargs], Any]

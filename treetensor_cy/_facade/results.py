@@ -28,6 +28,9 @@ def assemble(call: Call, carried: list[int], several: bool = False) -> Any:
     """`several` says that even an empty result is a tuple of outputs."""
     if call.uniform and not several:
         return call.build(Tensor)
+    trees = None if carried else call.build_each(Tensor)
+    if trees:
+        return trees
     return _assemble(call, call.results, set(carried), several)
 
 

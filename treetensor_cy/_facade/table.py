@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from .._core.call import Call as NativeCall
+from .._kernels.routes import Route
+from .._kernels.routes import take as take_route
 from . import casts, inplace, leafwise, moves, names, reductions
-from .classes import Object
-from .engine import Engine, constant_when_compiled, current
+from .classes import Object, Tensor
+from .engine import Engine, constant_when_compiled, current, native
 from .op import Args, Kind, Kwargs, Op, settle
 from .._core.registry import TorchFuncRegistry
+from .results import assemble
+
+_, _LEAFWISE, _ELEMENTWISE, _IN_PLACE, _JOIN, _ = map(int, Route)
 
 
 def _common(op: Op, engine: Engine, args: Args, kwargs: Kwargs) -> Any:
@@ -65,6 +72,7 @@ KINDS: dict[str, Kind] = {
     **_WHOLE_TREE,
     "pin_memory": casts.pin_memory,
     "where": leafwise.where,
+    "split": moves.split,
     "clone": moves.clone,
     "backward": _backward,
 }
@@ -81,11 +89,24 @@ def _by_keyword(op: Op, engine: Engine, args: Args, kwargs: Kwargs) -> Any:
     return KINDS.get(op.name, leafwise.general)(op, engine, args, kwargs)
 
 
+def _route(name: str, kind: Kind) -> tuple[int, Any]:
+    if kind is leafwise.elementwise:
+        return _ELEMENTWISE, names.FOREACH.get(name)
+    if kind is casts.cast:
+        return _ELEMENTWISE, names.CASTS[name]
+    if name in names.IN_PLACE_ELEMENTWISE and name not in names.RANDOM:
+        return _IN_PLACE, names.FOREACH.get(name)
+    if name in ("stack", "cat", "concat", "concatenate"):
+        return _JOIN, name == "stack"
+    leaf_by_leaf = kind in (leafwise.general, moves.move) and name not in names.SPLITS
+    return (_LEAFWISE if leaf_by_leaf else 0), None
+
+
 def make_op(name: str, target: Any) -> Op:
-    if name in names.MAYBE_IN_PLACE:
-        return Op(name, target, _by_keyword)
     writes = name.endswith("_") and not name.endswith("__")
-    return Op(name, target, KINDS.get(name, inplace.in_place if writes else leafwise.general))
+    kind = KINDS.get(name, inplace.in_place if writes else leafwise.general)
+    kind = _by_keyword if name in names.MAYBE_IN_PLACE else kind
+    return Op(name, target, kind, *_route(name, kind))
 
 
 @constant_when_compiled
@@ -100,11 +121,23 @@ def op_for(function: Any) -> Op:
     return make_op(_torch_name(function), function)
 
 
+_cached_op_for = functools.lru_cache(maxsize=4096)(op_for)
+
+
+def run(op: Op, engine: Engine, args: Args, kwargs: Kwargs) -> Any:
+    _, target, kind, route, detail = op
+    if route and engine is native:
+        result = take_route(route, target, detail, Tensor, args, kwargs)
+        if result is not None:
+            return assemble(result, []) if type(result) is NativeCall else result
+    return kind(op, engine, args, kwargs)
+
+
 def builtin_for(function: Any) -> Callable[..., Any]:
     op = op_for(function)
 
     def implementation(*args: Any, **kwargs: Any) -> Any:
-        return op.kind(op, current(), args, kwargs)
+        return run(op, current(), args, kwargs)
 
     implementation.__name__ = op.name
     return implementation
@@ -116,7 +149,6 @@ tree_functions.builtin.update({getattr(torch, n): builtin_for(getattr(torch, n))
 
 def wrap_function(function: Any) -> Callable[..., Any]:
     op = op_for(function)
-    kind = op.kind
 
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         engine = current()
@@ -124,7 +156,7 @@ def wrap_function(function: Any) -> Callable[..., Any]:
             return function(*args, **kwargs)
         if _overrides and function in _overrides:
             return _overrides[function](*args, **kwargs)
-        return kind(op, engine, args, kwargs)
+        return run(op, engine, args, kwargs)
 
     return wrapper
 
@@ -132,7 +164,6 @@ def wrap_function(function: Any) -> Callable[..., Any]:
 def wrap_method(name: str, target: Any, reflected: bool = False) -> Callable[..., Any]:
     """An override of `torch.Tensor.<name>` or of `torch.<name>` replaces the method."""
     op = make_op(name, target)
-    kind = op.kind
     method, function = getattr(torch.Tensor, name, None), vars(torch).get(name)
 
     def wrapper(*args: Any, **kwargs: Any) -> Any:
@@ -142,7 +173,7 @@ def wrap_method(name: str, target: Any, reflected: bool = False) -> Callable[...
             for key in (method, function):
                 if callable(key) and key in _overrides:
                     return _overrides[key](*args, **kwargs)
-        return kind(op, current(), args, kwargs)
+        return run(op, current(), args, kwargs)
 
     return wrapper
 
@@ -152,13 +183,14 @@ def torch_function(cls: type, func: Any, types: Any, args: Args = (), kwargs: An
     if func is torch.Tensor.where:
         func, args = torch.where, where_arguments(*args, **kwargs)
         kwargs = {}
-    op = op_for(func)
+    engine = current()
+    op = _cached_op_for(func) if engine is native else op_for(func)
     if _overrides:
         is_method = func is getattr(torch.Tensor, op.name, None)
         for key in (func, getattr(torch, op.name, None) if is_method else None):
             if callable(key) and key in _overrides:
                 return _overrides[key](*args, **kwargs)
-    return op.kind(op, current(), args, kwargs)
+    return run(op, engine, args, kwargs)
 
 
 def where_arguments(input: Any, condition: Any, other: Any) -> Args:

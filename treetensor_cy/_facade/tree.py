@@ -170,12 +170,15 @@ class Tree(Node):
     def __setattr__(self, name: str, value: Any) -> None:
         if name in ("keys", "items"):
             raise AttributeError(f"t.{name} is always the method; write t[{name!r}] = value")
-        if name.startswith("__") and name.endswith("__"):
+        if name[:2] == "__" and name.endswith("__"):
             return object.__setattr__(self, name, value)
-        declared = getattr(type(self), name, None)
-        if isinstance(declared, property) and declared.fset is not None and name not in self:
-            return declared.fset(self, value)
-        self[name] = value
+        engine = current()
+        items = engine.children(self)
+        if name not in items:
+            declared = getattr(type(self), name, None)
+            if isinstance(declared, property) and declared.fset is not None:
+                return declared.fset(self, value)
+        items[name] = value if type(value) is self._ready else self._adopt(engine, (name,), value)
 
     def __delattr__(self, name: str) -> None:
         items = current().children(self)

@@ -73,8 +73,12 @@ cdef list foreach_groups(Call call, bint takes_tensor_scalar):
     return [group for group in groups.values() if <size_t>len(group) >= MIN_LEAVES]
 
 
-def run_foreach(Call call not None, kernel, bint takes_tensor_scalar, bint in_place):
+def run_foreach(Call call not None, tuple foreach, bint in_place):
+    """`foreach` is the kernel and whether it takes a 0-d tensor as a scalar, or None."""
     cdef Py_ssize_t k
+    if foreach is None:
+        return
+    kernel, takes_tensor_scalar = foreach
     for positions in foreach_groups(call, takes_tensor_scalar):
         try:
             outputs = call.run_at(kernel, positions)

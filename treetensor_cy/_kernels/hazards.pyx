@@ -18,8 +18,9 @@ cdef struct Span:
     bint written
 
 
-cdef bint starts_before(const Span& left, const Span& right) noexcept nogil:
-    return left.start < right.start
+cdef cppclass StartsBefore:
+    bint compare "operator()"(const Span& left, const Span& right) noexcept nogil:
+        return left.start < right.start
 
 
 cdef bint add_span(
@@ -55,13 +56,17 @@ cdef bint find_shared(Call call, bint same_place_is_safe, vector[char]& shared) 
             if call.pending[i]:
                 located &= add_span(call, (<list>call.columns[k])[i], i, k == 0, spans)
     for value in call.values:
-        for item in value if type(value) in (list, tuple) else (value,):
-            located &= add_span(call, item, -1, False, spans)
+        if type(value) is list or type(value) is tuple:
+            for item in value:
+                located &= add_span(call, item, -1, False, spans)
+        else:
+            located &= add_span(call, value, -1, False, spans)
     shared.assign(count, not located)
     if not located:
         return True
 
-    sort(spans.begin(), spans.end(), starts_before)
+    cdef StartsBefore by_start
+    sort(spans.begin(), spans.end(), by_start)
     while start < spans.size():
         stop, reach = start + 1, spans[start].stop
         written, harmless = spans[start].written, True
@@ -111,7 +116,7 @@ cdef inline uint64_t type_code(Leaf* leaf) noexcept:
     )
 
 
-def doubtful_positions(Call call not None):
+def doubtful_positions(Call call not None, bint others_go_first):
     """Where an elementwise write might fail after another has succeeded.
 
     That is every position whose shapes may not broadcast, and one for each combination of
@@ -142,6 +147,6 @@ def doubtful_positions(Call call not None):
         elif signature != previous:
             previous = signature
             examples.setdefault(signature, i)
-    if doubtful or len(examples) > 1:
+    if others_go_first or doubtful or len(examples) > 1:
         doubtful.extend(examples.values())
     return doubtful

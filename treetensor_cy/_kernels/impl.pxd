@@ -12,7 +12,9 @@ cdef struct Fields:
     size_t strides
     size_t offset
     size_t dtype      # in the word's low byte
-    size_t data       # this one is within the StorageImpl
+    size_t data       # within the StorageImpl
+    size_t deleter    # within the StorageImpl
+    int64_t lazy_deleter    # that of copy-on-write memory
     int64_t max_ndim        # more dimensions than this are stored elsewhere
     int64_t normal_keys     # of a plain CPU tensor
     int64_t inference_keys  # and of one made in inference mode

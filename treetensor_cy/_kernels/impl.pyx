@@ -55,6 +55,15 @@ cdef int search_all(Fields* fields) except -1:
     unset = [word for word in range(fields.ndim) if words[word] == 0]
     plain.requires_grad_()
     (fields.autograd,) = [word for word in unset if words[word] != 0]
+
+    lazy = [torch._lazy_clone(blank()), torch._lazy_clone(blank()), plain]
+    storages = [<size_t>impl_of(<PyObject*>tensor)[fields.storage] for tensor in lazy]
+    ((fields.deleter, fields.lazy_deleter),) = [
+        (word, values[0])
+        for word in (fields.data + 1, fields.data + 2)
+        for values in [[(<int64_t*><size_t>address)[<size_t>word] for address in storages]]
+        if values[0] == values[1] != values[2]
+    ]
     return 0
 
 

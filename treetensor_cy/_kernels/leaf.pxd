@@ -57,10 +57,10 @@ cdef class Slot(StandIn):
 
 # Each of these fills `leaf`, and returns False for an object that it cannot describe.
 cdef bint describe(obj, Leaf* leaf, Mode* mode) except -1
-cdef bint describe_target(obj, Leaf* leaf, Mode* mode) except -1
 cdef bint describe_data(obj, Leaf* leaf, Mode* mode) except -1
 cdef bint locate(obj, Leaf* leaf) except -1
 
+cdef bint can_write(obj, Leaf* leaf) noexcept
 cdef DType dtype_of(torch_dtype) except? UNKNOWN
 cdef object torch_dtype_of(DType dtype)
 cdef bint is_plain_type(obj) noexcept

@@ -165,12 +165,12 @@ cdef bint describe(obj, Leaf* leaf, Mode* mode) except -1:
     return read_plain_cpu(obj, impl, leaf) and leaf.numel > 0
 
 
-cdef bint describe_target(obj, Leaf* leaf, Mode* mode) except -1:
-    """Accepts a tensor that torch would write to. Its version is the caller's to bump."""
-    if not describe(obj, leaf, mode) or leaf.frozen or leaf.origin != FROM_TENSOR:
+cdef bint can_write(obj, Leaf* leaf) noexcept:
+    """For a described leaf. Its version is then the writer's to bump."""
+    if leaf.frozen or leaf.origin != FROM_TENSOR:
         return False
-    # Asking torch for the pointer gives a copy-on-write tensor memory of its own.
-    return read_through_table(obj, leaf)
+    cdef int64_t* storage = <int64_t*>impl_of(<PyObject*>obj)[fields.storage]
+    return storage[fields.deleter] != fields.lazy_deleter
 
 
 cdef bint describe_data(obj, Leaf* leaf, Mode* mode) except -1:

@@ -22,9 +22,9 @@ from treetensor_cy._kernels.leaf cimport (
     DType,
     Leaf,
     Slot,
+    can_write,
     copy_of,
     describe,
-    describe_target,
     dtype_of,
     new_tensor,
     same_shape,
@@ -285,48 +285,60 @@ def seal(Call call not None, family):
     return new_packed_node(call.structure.node_type(0, family), pack)
 
 
-def update(Call call not None, target, list left_out not None):
-    """Run an in-place elementwise `target` on the small leaves, except at `left_out`."""
-    cdef size_t g, i
-    cdef Leaf output
-    cdef Leaf* leaf
-    cdef Group* group
-    cdef char* source
-    cdef vector[char] pending = call.pending
-    for i in left_out:
-        call.pending.at(i)
-        call.pending[i] = 0
-    cdef Plan plan = plan_for(call, MAX_LEAF_NUMEL)
-    call.pending = pending
-    cdef list destinations = call.columns[0], written = []
-    if plan is None:
-        return
-    try:
-        for g in range(plan.groups.size()):
-            group = &plan.groups[g]
-            if not plan.is_worthwhile(group) or not is_writable(plan, group):
+@cython.final
+cdef class Update:
+    """An in-place elementwise operation on the small leaves: computed now, written on commit.
+
+    The positions that it takes over are no longer pending.
+    """
+
+    cdef Plan plan
+    cdef vector[size_t] groups
+    cdef vector[char*] sources
+    cdef list buffers
+    cdef readonly bint takes_any, is_complete
+
+    def __cinit__(self, Call call not None, target):
+        cdef size_t g, i, taken = 0
+        cdef Leaf output
+        cdef Group* group
+        self.buffers = []
+        self.plan = plan_for(call, MAX_LEAF_NUMEL)
+        for g in range(0 if self.plan is None else self.plan.groups.size()):
+            group = &self.plan.groups[g]
+            if not self.plan.is_worthwhile(group) or not self.is_writable(group):
                 continue
-            buffer = plan.compute(group, target, &output)
-            if buffer is None:
-                return
-            source = output.data
-            for i in group.positions:
-                leaf = &plan.leaves[i * plan.operands]
+            buffer = self.plan.compute(group, target, &output)
+            if buffer is not None:
+                self.buffers.append(buffer)
+                self.groups.push_back(g)
+                self.sources.push_back(output.data)
+                taken += group.positions.size()
+                for i in group.positions:
+                    call.pending[i] = 0
+        self.takes_any, self.is_complete = taken > 0, taken == call.pending.size()
+
+    cdef bint is_writable(self, Group* group) except -1:
+        cdef size_t i
+        cdef list destinations = self.plan.call.columns[0]
+        for i in group.positions:
+            if not can_write(destinations[i], &self.plan.leaves[i * self.plan.operands]):
+                return False
+        return True
+
+    def commit(self):
+        cdef size_t g, i
+        cdef Leaf* leaf
+        cdef char* source
+        cdef list written = []
+        for g in range(self.groups.size()):
+            source = self.sources[g]
+            for i in self.plan.groups[self.groups[g]].positions:
+                leaf = &self.plan.leaves[i * self.plan.operands]
                 memcpy(leaf.data, source, leaf.numel * leaf.itemsize)
                 source += leaf.numel * leaf.itemsize
-                written.append(destinations[i])
-                call.finish(i, destinations[i])
-    finally:
+                written.append((<list>self.plan.call.columns[0])[i])
         increment_version(written)
-
-
-cdef bint is_writable(Plan plan, Group* group) except -1:
-    cdef size_t i
-    cdef list destinations = plan.call.columns[0]
-    for i in group.positions:
-        if not describe_target(destinations[i], &plan.leaves[i * plan.operands], &plan.mode):
-            return False
-    return True
 
 
 def coalesce(Call call not None):

@@ -9,6 +9,7 @@ from libc.string cimport memcpy
 from libcpp.vector cimport vector
 
 from treetensor_cy._core.call cimport Call
+from treetensor_cy._core.structure cimport Structure, new_structure
 from treetensor_cy._kernels.leaf cimport (
     FLOAT32,
     FLOAT64,
@@ -17,7 +18,6 @@ from treetensor_cy._kernels.leaf cimport (
     INT64,
     MAX_DIMS,
     UINT16,
-    UINT32,
     UINT64,
     Leaf,
     copy_of,
@@ -31,9 +31,16 @@ from treetensor_cy._kernels.torch_state cimport Mode, read_mode
 
 import torch
 
+from treetensor_cy._core import containers
+
 
 # Larger outputs go to torch's kernels, which use its threads.
-cdef int64_t MAX_COPY_BYTES = 1 << 18
+cdef int64_t MAX_COPY_BYTES = 1 << 19
+cdef int64_t MAX_CLONE_BYTES = 1 << 16
+
+
+cdef inline bint is_better_threaded(double size) except -1:
+    return size > MAX_COPY_BYTES and torch.get_num_threads() > 1
 
 
 cdef inline bint describe_sample(obj, Leaf* leaf, Mode* mode, bint floats_fit) except -1:
@@ -71,7 +78,7 @@ cdef object join_leaves(Leaf* leaves, Py_ssize_t count, int64_t dim, bint stacki
                 return None
         length += 1 if stacking else leaf.shape[dim]
         numel += leaf.numel
-    if numel * first.itemsize > MAX_COPY_BYTES:
+    if is_better_threaded(<double>numel * first.itemsize):
         return None
 
     for d in range(ndim):
@@ -104,8 +111,6 @@ def join(Call call not None, int dim, bint stacking):
         for k in range(count):
             if not describe_sample((<list>call.columns[k])[i], &leaves[k], &mode, floats_fit):
                 break
-            if leaves[k].numel * leaves[k].itemsize * count > 4 * MAX_COPY_BYTES:
-                break
         else:
             result = join_leaves(leaves.data(), count, dim, stacking)
             if result is not None:
@@ -137,6 +142,13 @@ cdef object gather_large(tensor, Leaf* leaf, Selection selection):
     return tensor.index_select(0, rows)
 
 
+cdef bint suits_index_select(Leaf* leaf, Selection selection) except -1:
+    if leaf.origin != FROM_TENSOR or UINT16 <= leaf.dtype <= UINT64 or selection.shape.size() > 1:
+        return False
+    cdef double row_size = leaf.numel // leaf.shape[0] * leaf.itemsize
+    return is_better_threaded(row_size * selection.rows.size())
+
+
 def gather(Call call not None, index):
     """`leaf[index]` for an index that copies rows."""
     cdef Mode mode
@@ -148,22 +160,37 @@ def gather(Call call not None, index):
     if selection is None or selection.shape.empty():
         return
     cdef list leaves = call.columns[0]
-    cdef bint threaded = torch.get_num_threads() > 1 and selection.shape.size() == 1
     for i in range(call.pending.size()):
         tensor = leaves[i]
         if not describe(tensor, &leaf, &mode) or not selection.fits(&leaf):
             continue
         if leaf.ndim + selection.shape.size() > MAX_DIMS:
             continue
-        if threaded and leaf.origin == FROM_TENSOR and leaf.dtype not in (
-            UINT16, UINT32, UINT64
-        ) and (
-            <double>selection.rows.size() * (leaf.numel // leaf.shape[0]) * leaf.itemsize
-            > MAX_COPY_BYTES
-        ):
+        if suits_index_select(&leaf, selection):
             call.finish(i, gather_large(tensor, &leaf, selection))
         else:
             call.finish(i, gather_leaf(&leaf, selection))
+
+
+def copy_tree(data, family):
+    """New nodes over detached copies, if every leaf is a small plain tensor; else None."""
+    cdef Structure structure = new_structure()
+    cdef list leaves = structure.read(data, containers.TREE_RULES, None)
+    cdef Leaf leaf
+    cdef Mode mode
+    cdef Py_ssize_t i
+    if not read_mode(&mode):
+        return None
+    mode.grad = False
+    for i in range(len(leaves)):
+        if not describe(leaves[i], &leaf, &mode) or not is_small_block(&leaf):
+            return None
+        leaves[i] = copy_of(&leaf)
+    return structure.build(leaves, family)
+
+
+cdef inline bint is_small_block(Leaf* leaf) noexcept:
+    return leaf.dense and leaf.numel * leaf.itemsize <= MAX_CLONE_BYTES
 
 
 def clone(Call call not None):
@@ -174,6 +201,19 @@ def clone(Call call not None):
     if not read_mode(&mode):
         return
     for i in range(call.pending.size()):
-        if describe(leaves[i], &leaf, &mode) and leaf.dense:
-            if leaf.numel * leaf.itemsize <= MAX_COPY_BYTES // 4:
-                call.finish(i, copy_of(&leaf))
+        if describe(leaves[i], &leaf, &mode) and is_small_block(&leaf):
+            call.finish(i, copy_of(&leaf))
+
+
+def common_length(Call call not None):
+    """The first dimension if all leaves are plain tensors that agree on it, else 0."""
+    cdef Mode mode
+    cdef Leaf leaf
+    cdef int64_t length = 0
+    if not read_mode(&mode):
+        return 0
+    for tensor in <list>call.columns[0]:
+        if not describe(tensor, &leaf, &mode) or leaf.ndim == 0 or length not in (0, leaf.shape[0]):
+            return 0
+        length = leaf.shape[0]
+    return length

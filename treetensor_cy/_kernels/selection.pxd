@@ -19,13 +19,22 @@ cdef Selection select_rows(index, Mode* mode)
 cdef Selection select_slice(index, int64_t length)
 
 
+cdef inline void copy_ends(char* target, char* source, int64_t size, size_t end) noexcept nogil:
+    memcpy(target, source, end)
+    memcpy(target + size - end, source + size - end, end)
+
+
 cdef inline void copy_bytes(char* target, char* source, int64_t size) noexcept nogil:
-    # Constant sizes compile to one move; scalar fields are the commonest rows.
-    if size == 4:
-        memcpy(target, source, 4)
-    elif size == 8:
-        memcpy(target, source, 8)
-    elif size == 1:
-        target[0] = source[0]
-    else:
+    # Most rows are short, and a copy of constant size compiles to one move.
+    if size > 32:
         memcpy(target, source, size)
+    elif size >= 16:
+        copy_ends(target, source, size, 16)
+    elif size >= 8:
+        copy_ends(target, source, size, 8)
+    elif size >= 4:
+        copy_ends(target, source, size, 4)
+    elif size >= 2:
+        copy_ends(target, source, size, 2)
+    else:
+        target[0] = source[0]

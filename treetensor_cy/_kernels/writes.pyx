@@ -14,8 +14,9 @@ from treetensor_cy._kernels.leaf cimport (
     FLOAT64,
     FROM_NUMBER,
     Leaf,
+    can_write,
+    describe,
     describe_data,
-    describe_target,
     row_stride,
     same_shape,
 )
@@ -107,9 +108,11 @@ cdef class RowWrite:
         self.copies.resize(call.pending.size())
         for i in range(call.pending.size()):
             copy = &self.copies[planned]
-            if shared[i] or not describe_target(targets[i], &copy.target, &mode):
+            if shared[i] or not describe(targets[i], &copy.target, &mode):
                 continue
-            if not copy.target.dense_rows or not describe_data(sources[i], &copy.source, &mode):
+            if not copy.target.dense_rows or not can_write(targets[i], &copy.target):
+                continue
+            if not describe_data(sources[i], &copy.source, &mode):
                 continue
             if self.selection is None:
                 self.selection = select_slice(index, copy.target.shape[0])

@@ -1,0 +1,116 @@
+"""The commonest calls, from arguments to result without a Python frame.
+
+A route takes only calls in which every leaf is a tensor and no argument needs converting. It
+returns None for any other, which the facade's kinds then handle in full.
+"""
+
+from treetensor_cy._core.call cimport Call, bind_call
+from treetensor_cy._core.kinds cimport ARRAY, CONSTANT, TENSOR, TREE, Rules, kind_of
+from treetensor_cy._core.node cimport open_node
+
+from treetensor_cy._core import containers
+from treetensor_cy._kernels import grouping, hazards, packing, rows
+
+
+cpdef enum Route:
+    NO_ROUTE
+    LEAFWISE     # one torch call per leaf
+    ELEMENTWISE  # packed, with a foreach kernel or a cast dtype as its detail
+    IN_PLACE
+    JOIN         # its detail says whether it stacks
+    INDEX
+
+
+cdef Rules RULES = containers.TREE_RULES
+cdef Py_ssize_t MIN_LEAVES = packing.MIN_PACKED_LEAVES
+cdef object compute = packing.compute, seal = packing.seal, Update = packing.Update
+cdef object run_foreach = grouping.run_foreach, join = rows.join, gather = rows.gather
+
+# Keywords that mean the same for a buffer as for each leaf, and nothing to the facade.
+PLAIN_KEYWORDS = frozenset(
+    "input other alpha value min max exponent weight end tensor1 tensor2 condition mask "
+    "rounding_mode decimals nan posinf neginf rtol atol equal_nan eps approximate "
+    "negative_slope min_val max_val beta threshold lambd dim keepdim".split()
+)
+cdef object are_plain = PLAIN_KEYWORDS.issuperset
+
+
+cdef bint needs_facade(values) except -1:
+    cdef int kind
+    for value in values:
+        kind = kind_of(RULES, value)
+        if kind == ARRAY or (kind == CONSTANT and isinstance(value, containers.Leading)):
+            return True
+    return False
+
+
+cdef object elementwise(Call call, target, detail, family):
+    cdef bint packed = False
+    if len(call.results) >= MIN_LEAVES:
+        is_foreach = type(detail) is tuple
+        packed = compute(call, target, None if is_foreach else detail)
+        if is_foreach:
+            run_foreach(call, detail, False)
+    call.run(target)
+    return seal(call, family) if packed else built(call, family)
+
+
+cdef object built(Call call, family):
+    """The tree, or the call itself if its results need sorting out."""
+    return call.structure.build(call.results, family) if call.uniform else call
+
+
+cdef object in_place(Call call, target, foreach):
+    if call.grown or (len(call.results) > 1 and hazards.shared_positions(call, True)):
+        return None
+    update = Update(call, target) if len(call.results) >= MIN_LEAVES else None
+    if update is not None and update.is_complete:
+        update.commit()
+        return call.operands[0]
+    if len(call.results) > 1:
+        if hazards.doubtful_positions(call, update is not None and update.takes_any):
+            return None
+    if update is not None:
+        update.commit()
+        run_foreach(call, foreach, True)
+    call.run_writes(target, ())
+    return call.operands[0]
+
+
+def take(int route, target, detail, family, tuple args not None, dict kwargs not None):
+    """The result; or the finished `Call` if not all its results are tensors; or None."""
+    if kwargs and (not are_plain(kwargs) or needs_facade(kwargs.values())):
+        return None
+    if not args or (route != INDEX and needs_facade(args)):
+        return None
+    if route == IN_PLACE:
+        if kind_of(RULES, args[0]) != TREE:
+            return None
+        open_node(args[0])
+
+    cdef bint is_view = route == INDEX and (type(args[1]) is int or type(args[1]) is slice)
+    cdef Call call = bind_call(args, kwargs, route != LEAFWISE and not is_view, TENSOR, RULES)
+    if call.odd:
+        return None
+    if route == ELEMENTWISE:
+        return elementwise(call, target, detail, family)
+    if route == IN_PLACE:
+        return in_place(call, target, detail)
+    if route == JOIN:
+        dim = args[1] if len(args) == 2 else kwargs.get("dim", 0)
+        if type(dim) is not int or len(args) + len(kwargs) > 1 + (len(args) == 2 or "dim" in kwargs):
+            return None
+        if call.places[0].item < 0 or len(call.operands) != len(args[0]):
+            return None
+        join(call, dim, detail)
+    elif route == INDEX and not is_view:
+        if len(call.operands) > 1 or kind_of(RULES, args[1]) != TENSOR:
+            return None
+        gather(call, args[1])
+    try:
+        call.run(target)
+    except RuntimeError:
+        if route == JOIN:
+            return None  # the facade names the sample that does not fit
+        raise
+    return built(call, family)
