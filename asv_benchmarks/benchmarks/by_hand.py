@@ -1,5 +1,7 @@
 """What a competent engineer writes without a library: recursion over plain dicts."""
 
+from collections import OrderedDict
+
 import torch
 
 
@@ -74,7 +76,7 @@ def total(tree):
 
 def dispatch(data, handlers):
     if isinstance(data, dict):
-        return {k: dispatch(v, handlers) for k, v in data.items()}
+        return OrderedDict([(k, dispatch(v, handlers)) for k, v in data.items()])
     if isinstance(data, (list, tuple)):
         return type(data)([dispatch(v, handlers) for v in data])
     for cls, handler in handlers.items():

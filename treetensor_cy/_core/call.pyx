@@ -1,7 +1,7 @@
 """Recursive apply: one call whose arguments hold trees becomes one call per leaf."""
 
 cimport cython
-from cpython.object cimport PyObject
+from cpython.object cimport Py_TYPE, PyObject
 from cpython.sequence cimport PySequence_Fast_ITEMS
 
 from treetensor_cy._core.kinds cimport (
@@ -30,6 +30,7 @@ cdef extern from "Python.h":
 
 
 cdef Rules TREE_RULES = containers.TREE_RULES
+cdef object TensorLike = containers.TensorLike
 cdef object getitem = operator.getitem
 
 
@@ -203,6 +204,8 @@ cdef class Call:
         if type(target) is str:
             if positional == 0:
                 raise TypeError(f"{target}() needs a tensor to be called on")
+            if Py_TYPE(values[0]) != TREE_RULES.tensor_type and isinstance(values[0], TensorLike):
+                return self.invoke(type(values[0]).call_method, [values[0], target, *values[1:]])
             return PyObject_VectorcallMethod(
                 target, PySequence_Fast_ITEMS(values), positional, names
             )

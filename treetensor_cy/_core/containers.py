@@ -35,6 +35,14 @@ class TensorLike:
 
     __slots__ = ()
 
+    def elements(self) -> torch.Tensor:
+        """One tensor over all of the leaf's elements, in any arrangement."""
+        raise NotImplementedError
+
+    def call_method(self, name: str, *args: Any, **kwargs: Any) -> Any:
+        """Do what the tree's method `name` does to its other leaves."""
+        raise NotImplementedError
+
 
 class RowData:
     """Base of the leaves that hold one Python value per row."""

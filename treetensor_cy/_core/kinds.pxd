@@ -20,6 +20,7 @@ cdef class Rules:
     cdef readonly object classify       # type -> Kind or Container
     cdef readonly bint for_tensors      # keys are strings, and lists pair with tuples
     cdef readonly bint lists_need_data  # a list of plain values is a leaf
+    cdef readonly bint ordered_dicts    # a dict is rebuilt as an OrderedDict
     cdef dict cache                     # type -> (kind, Container or None)
     cdef PyTypeObject* tensor_type
     cdef PyObject* recent_types[16]     # direct-mapped front of `cache`, which owns them

@@ -15,10 +15,13 @@ cdef Py_ssize_t MAX_CACHED_TYPES = 512
 cdef class Rules:
     """Which types are nodes, for one family of walks."""
 
-    def __cinit__(self, classify, bint for_tensors=False, bint lists_need_data=False):
+    def __cinit__(
+        self, classify, bint for_tensors=False, bint lists_need_data=False, bint ordered_dicts=False
+    ):
         self.classify = classify
         self.for_tensors = for_tensors
         self.lists_need_data = lists_need_data
+        self.ordered_dicts = ordered_dicts
         self.cache = {}
         self.tensor_type = <PyTypeObject*>torch.Tensor
 

@@ -19,6 +19,8 @@ from treetensor_cy._core.kinds cimport (
 from treetensor_cy._core.lists cimport push, roomy_list
 from treetensor_cy._core.node cimport new_node, open_node
 
+from collections import OrderedDict
+
 from treetensor_cy._core import containers, errors
 from treetensor_cy._core.node import Node
 
@@ -183,21 +185,20 @@ cdef class Structure:
         Mappings become `family`, a tree class or `dict`, unless their type is a subclass of
         that tree class. With no family every node gets its original type.
         """
-        if len(leaves) != self.num_leaves:
+        if len(leaves) != self.num_leaves or self.entries.empty():
             raise ValueError(f"expected {self.num_leaves} leaves, got {len(leaves)}")
         if not (family is None or family is dict or issubclass(family, Node)):
             raise TypeError(f"{family} is not a tree class")
-        # A constructor could shrink the caller's list under us.
-        return self.build_node(0, list(leaves) if self.runs_user_code else leaves, family)
+        return self.build_node(0, leaves, family)
 
     @cython.final
     cdef object build_children(self, Py_ssize_t at, list leaves, family):
         cdef Entry* entries = self.entries.data()
         cdef Py_ssize_t child = at + 1
-        cdef dict keyed = None
+        keyed = None
         cdef list ordered = None
         if entries[at].keyed:
-            keyed = {}
+            keyed = OrderedDict() if self.rules.ordered_dicts and entries[at].kind == DICT else {}
         else:
             ordered = []
         while child < entries[at].end:
@@ -205,7 +206,9 @@ cdef class Structure:
                 value = leaves[entries[child].first]
             else:
                 value = self.build_node(child, leaves, family)
-            if entries[at].keyed:
+            if type(keyed) is dict:
+                (<dict>keyed)[<object>entries[child].key] = value
+            elif keyed is not None:
                 keyed[<object>entries[child].key] = value
             else:
                 ordered.append(value)

@@ -18,6 +18,7 @@ from .containers import (
     TENSOR,
     TREE,
     TREE_RULES,
+    TensorLike,
     classify_tree,
 )
 from .errors import Path
@@ -240,6 +241,8 @@ def _spread(leaf: Any, other: Any) -> Any:
 
 def invoke(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Call a function, or the method of that name."""
+    if isinstance(target, str) and isinstance(args[0], TensorLike):
+        return args[0].call_method(target, *args[1:], **kwargs)
     if isinstance(target, str):
         return getattr(args[0], target)(*args[1:], **kwargs)
     return target(*args, **kwargs)

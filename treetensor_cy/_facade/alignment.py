@@ -13,8 +13,9 @@ import numpy as np
 import torch
 
 from .._core.traced import invoke
+from . import names
 from .column import Column, from_array, from_slots, same_value, to_cells
-from .engine import Engine, constant_when_compiled, native
+from .engine import Engine, native
 from .op import Call, Kwargs, Op, tensor_positions, where_is
 from .results import PerOutput
 
@@ -61,23 +62,10 @@ def _first_tensor(result: Any) -> Any:
     return result if isinstance(result, torch.Tensor) else None
 
 
-@constant_when_compiled
-def _dim_parameter(name: str) -> tuple[int, Any]:
-    """Where an operator takes its dim, and the default; (-1, None) if it takes none."""
-    if name == "msort":
-        return -1, 0
-    packet = getattr(torch.ops.aten, name, None) if name.isidentifier() else None
-    for overload in packet.overloads() if hasattr(packet, "overloads") else ():  # type: ignore[union-attr]
-        for index, parameter in enumerate(getattr(packet, overload)._schema.arguments):
-            if parameter.name == "dim":
-                return index, parameter.default_value
-    return -1, None
-
-
 def _dims_used(op: Op, args: Sequence[Any], kwargs: Kwargs) -> list[int]:
     if op.name in _ORDER_KEEPING:
         return []
-    index, dims = _dim_parameter(op.name)
+    index, dims = names.dim_parameter(op.name)
     dims = kwargs.get("dim", kwargs.get("axis", args[index] if 0 <= index < len(args) else dims))
     return [dim for dim in (dims if isinstance(dims, (list, tuple)) else [dims]) if type(dim) is int]
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from .._core import errors
-from .._core.containers import ARRAY, NUMBER, TENSOR, TensorLike
+from .._core.containers import ARRAY, NUMBER, TENSOR
 from .._core.node import Node
 from .._kernels import writes
 from . import alignment, paths
@@ -18,6 +18,7 @@ from .column import Column, broadcast_cells, from_array, on_cpu, same_value, to_
 from .convert import holds_only_numbers, to_leaf
 from .engine import Engine, current, native
 from .moves import INDEX, clean_index, dims_used_by
+from .nested import NestedTensor
 from .op import Call, tensor_positions, where_is
 from .sharing import untangle
 
@@ -83,18 +84,19 @@ def _check_overlap(leaf: torch.Tensor, index: Any) -> None:
             raise RuntimeError("cannot write to an expanded tensor; clone() it first")
 
 
-def _prepare(engine: Engine, call: Call, position: int, known: dict[Any, Any]) -> Any:
-    """The source for one leaf, once it is certain that writing it cannot fail."""
+def _prepare(engine: Engine, call: Call, position: int, known: dict[Any, Any]) -> Commit:
+    """The write to one leaf, once it is certain that it cannot fail."""
     (leaf, index, value), _ = call.arguments(position)
-    if isinstance(leaf, TensorLike):
-        return leaf.checked_source(index, value)
+    if isinstance(leaf, NestedTensor):
+        index, value = leaf.plan_write(index, value)
+        leaf, known = leaf.concat, {}
     if engine is native:
         _check_writable(leaf)
         _check_overlap(leaf, index)
     selected = _selected_shape(leaf.shape, clean_index(index), known)
     source = _as_source(value, leaf)
     _check_fit(source, selected)
-    return source
+    return functools.partial(_set_item, leaf, index, source)
 
 
 def _promoted(call: Call, position: int, index: Any, incoming: Any) -> Column:
@@ -233,10 +235,8 @@ def _plan_tensors(engine: Engine, call: Call, index: Any, value: Any) -> list[Co
     known: dict[Any, Any] = {}
     for position in call.todo():
         try:
-            source = _prepare(engine, call, position, {} if index_is_tree else known)
+            commits.append(_prepare(engine, call, position, {} if index_is_tree else known))
         except Exception as error:
             errors.add_path(error, call.structure.path(position))
             raise
-        (leaf, leaf_index, _), _ = call.arguments(position)
-        commits.append(functools.partial(_set_item, leaf, leaf_index, source))
     return commits

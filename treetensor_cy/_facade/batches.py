@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from .._core import errors
-from .._core.containers import COLUMN, TENSOR, TensorLike
+from .._core.containers import ARRAY, COLUMN, TENSOR, TensorLike
 from . import paths
 from .classes import Tensor
 from .column import Column, from_array
@@ -30,7 +30,7 @@ def batch_size(tree: Any) -> int:
     sizes = {
         position: leaf.shape[0] if leaf.ndim else None
         for position, leaf in enumerate(leaves)
-        if engine.kind(leaf) in (TENSOR, COLUMN)
+        if engine.kind(leaf) in (TENSOR, COLUMN, ARRAY)
     }
     found = list(sizes.values())
     if not found:

@@ -98,7 +98,13 @@ class Column(RowData, Sequence):  # type: ignore[type-arg]
         return torch.from_numpy(self.slots)[on_cpu(index)].numpy()
 
     def __getitem__(self, index: Any) -> Any:
-        slots = self.slots_at(index)
+        return self._select(self.slots_at(index))
+
+    def take_numpy(self, index: Any) -> Any:
+        """Indexing by numpy's rules rather than torch's."""
+        return self._select(np.asarray(self.slots[index]))
+
+    def _select(self, slots: np.ndarray) -> Any:
         forward = min(slots.strides, default=0) >= 0
         return from_slots(self.cells, slots, forward and np.may_share_memory(slots, self.slots))
 

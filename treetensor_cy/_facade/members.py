@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import gc
-import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -79,16 +78,10 @@ def _value_operator(function: Callable[..., Any], reflected: bool) -> Callable[.
 
 
 def _add_operators() -> None:
-    for python_name, name in (names.ARITHMETIC | names.COMPARISONS | names.UNARY).items():
-        function = names.OPERATORS[python_name]
-        for prefix in ("", "r") if python_name in names.ARITHMETIC else ("",):
-            dunder = f"__{prefix}{python_name}__"
-            setattr(Tensor, dunder, wrap_method(name, function, reflected=prefix == "r"))
-            if python_name not in ("eq", "ne"):
-                setattr(Object, dunder, _value_operator(function, reflected=prefix == "r"))
-        if python_name in names.ARITHMETIC and python_name != "matmul":
-            in_place = getattr(operator, f"__i{python_name}__")
-            setattr(Tensor, f"__i{python_name}__", wrap_method(name + "_", in_place))
+    for dunder, function, name, reflected in names.all_operators():
+        setattr(Tensor, dunder, wrap_method(name, function, reflected))
+        if name not in ("eq", "ne") and not name.endswith("_"):
+            setattr(Object, dunder, _value_operator(function, reflected))
 
 
 def _add_own_members() -> None:

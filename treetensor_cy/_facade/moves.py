@@ -11,12 +11,12 @@ import torch
 from .._core import errors
 from .._core.containers import COLUMN, TENSOR
 from .._kernels import packing, routes, rows
-from .._ragged import NestedTensor
 from . import alignment, names
 from .classes import Tensor
 from .convert import to_leaf
 from .engine import Engine, current, native
 from .leafwise import finish, general
+from .nested import NestedTensor
 from .op import Args, Call, Kwargs, Op, convert_at, first_argument, is_raw, settle, where_is, without
 from .results import assemble
 

@@ -1,8 +1,12 @@
 """torch's names, sorted by what they mean for a tree. Other names take the general path."""
 
 import operator
+from collections.abc import Iterator
+from typing import Any
 
 import torch
+
+from .engine import constant_when_compiled
 
 
 def _names(text: str) -> frozenset[str]:
@@ -124,7 +128,7 @@ FOREACH = {
 } | {"zero_": (torch._foreach_zero_, False), "copy_": (torch._foreach_copy_, False)}
 
 # Python's name of an operator, and torch's.
-ARITHMETIC = {
+_ARITHMETIC = {
     "add": "add",
     "sub": "sub",
     "mul": "mul",
@@ -139,6 +143,29 @@ ARITHMETIC = {
     "rshift": "bitwise_right_shift",
     "matmul": "matmul",
 }
-COMPARISONS = {name: name for name in ("lt", "le", "gt", "ge", "eq", "ne")}
-UNARY = {"neg": "neg", "pos": "positive", "abs": "abs", "invert": "bitwise_not"}
-OPERATORS = {name: getattr(operator, f"__{name}__") for name in ARITHMETIC | COMPARISONS | UNARY}
+_COMPARISONS = {name: name for name in ("lt", "le", "gt", "ge", "eq", "ne")}
+_UNARY = {"neg": "neg", "pos": "positive", "abs": "abs", "invert": "bitwise_not"}
+
+
+def all_operators() -> Iterator[tuple[str, Any, str, bool]]:
+    """Each special method: its name, its function, torch's name, and whether it is reflected."""
+    for python_name, name in (_ARITHMETIC | _COMPARISONS | _UNARY).items():
+        function = getattr(operator, f"__{python_name}__")
+        yield f"__{python_name}__", function, name, False
+        if python_name in _ARITHMETIC:
+            yield f"__r{python_name}__", function, name, True
+        if python_name in _ARITHMETIC and name != "matmul":
+            yield f"__i{python_name}__", getattr(operator, f"__i{python_name}__"), name + "_", False
+
+
+@constant_when_compiled
+def dim_parameter(name: str) -> tuple[int, Any]:
+    """Where an operator takes its dim, and the default; (-1, None) if it takes none."""
+    if name == "msort":
+        return -1, 0
+    packet = getattr(torch.ops.aten, name, None) if name.isidentifier() else None
+    for overload in packet.overloads() if hasattr(packet, "overloads") else ():  # type: ignore[union-attr]
+        for index, parameter in enumerate(getattr(packet, overload)._schema.arguments):
+            if parameter.name == "dim":
+                return index, parameter.default_value
+    return -1, None

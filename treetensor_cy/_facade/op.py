@@ -33,10 +33,10 @@ def where_is(call: Call, position: int) -> str:
     return errors.format_path(call.structure.path(position))
 
 
-def convert_at(call: Call, operand: int, position: int, dtype: Any = None) -> Any:
+def convert_at(call: Call, operand: int, position: int, convert: Any = to_leaf) -> Any:
     column = call.columns[operand]
     try:
-        column[position] = to_leaf(column[position], dtype)
+        column[position] = convert(column[position])
     except Exception as error:
         errors.add_path(error, call.structure.path(position))
         raise

@@ -18,51 +18,62 @@ class PerOutput(tuple):  # type: ignore[type-arg]
     """The pieces of a Column that was split along with the tensors."""
 
 
-def _is_outputs(result: Any) -> bool:
-    if not isinstance(result, (tuple, list)) or isinstance(result, torch.Size):
-        return False
-    return any(isinstance(item, _TENSORS) for item in result)
-
-
 def assemble(call: Call, carried: list[int], several: bool = False) -> Any:
     """`several` says that even an empty result is a tuple of outputs."""
     if call.uniform and not several:
         return call.build(Tensor)
     trees = None if carried else call.build_each(Tensor)
-    if trees:
-        return trees
-    return _assemble(call, call.results, set(carried), several)
+    return trees or assemble_as(call, carried, Tensor, _TENSORS, several)
 
 
-def _assemble(call: Call, results: list[Any], carried: set[int], several: bool) -> Any:
-    computed = [result for i, result in enumerate(results) if i not in carried] if carried else results
-    if several or any(_is_outputs(result) for result in computed):
-        return _transpose(call, results, carried, computed)
-    if all(result is None or isinstance(result, _TENSORS) for result in computed):
-        return call.structure.build(results, Tensor)
-    if all(isinstance(result, torch.Size) for result in computed):
-        return call.structure.build(results, Size)
-    return call.structure.build(results, Object)
+def assemble_as(
+    call: Call, carried: list[int], family: type, data: tuple[type, ...], several: bool = False
+) -> Any:
+    """Results of the `data` types make a tree of `family`; sizes a Size, all else an Object."""
+    skipped = set(carried)
+
+    def is_outputs(result: Any) -> bool:
+        return isinstance(result, (tuple, list)) and any(isinstance(x, data) for x in result)
+
+    def combine(results: list[Any], several: bool) -> Any:
+        computed = [result for i, result in enumerate(results) if i not in skipped]
+        if all(result is None or isinstance(result, data) for result in computed) and not several:
+            return call.structure.build(results, family)
+        if several or any(is_outputs(result) for result in computed):
+            trees = [combine(leaves, False) for leaves in _by_output(call, results, skipped)]
+            return _like_outputs(computed[0] if computed else (), trees)
+        all_sizes = all(isinstance(result, torch.Size) for result in computed)
+        return call.structure.build(results, Size if all_sizes else Object)
+
+    return combine(call.results, several)
 
 
-def _transpose(call: Call, results: list[Any], carried: set[int], computed: list[Any]) -> Any:
-    counted = computed + [results[i] for i in carried if isinstance(results[i], PerOutput)]
-    count = len(counted[0]) if counted else 0
-    rows = list(results)
-    for position, result in enumerate(results):
-        if position in carried and not isinstance(result, PerOutput):
-            rows[position] = [result.copy() if isinstance(result, Column) else result] * count
-        elif len(result) != count:
-            first = next(i for i, other in enumerate(results) if other is counted[0])
+def _by_output(call: Call, results: list[Any], carried: set[int]) -> list[list[Any]]:
+    counts = {
+        position: len(result)
+        for position, result in enumerate(results)
+        if position not in carried or isinstance(result, PerOutput)
+    }
+    first = min(counts, default=0)
+    for position, count in counts.items():
+        if count != counts[first]:
             raise RuntimeError(
-                f"leaves give different numbers of outputs: {count} at {where_is(call, first)}, "
-                f"{len(result)} at {where_is(call, position)}"
+                f"leaves give different numbers of outputs: {counts[first]} at "
+                f"{where_is(call, first)}, {count} at {where_is(call, position)}"
             )
-    if count and all(isinstance(output, _TENSORS) for output in counted[0]):
-        trees = [call.structure.build(list(leaves), Tensor) for leaves in zip(*rows)]
-    else:
-        trees = [_assemble(call, list(leaves), carried, False) for leaves in zip(*rows)]
-    cls = type(counted[0]) if counted else tuple
+    rows = [
+        result if position in counts else _repeated(result, counts.get(first, 0))
+        for position, result in enumerate(results)
+    ]
+    return [list(leaves) for leaves in zip(*rows)]
+
+
+def _repeated(value: Any, count: int) -> list[Any]:
+    return [value.copy() if isinstance(value, Column) else value for _ in range(count)]
+
+
+def _like_outputs(example: Any, trees: list[Any]) -> Any:
+    cls = type(example)
     if is_namedtuple(cls):
         return cls(*trees)
     return cls(trees) if cls.__module__ == "torch.return_types" else tuple(trees)

@@ -13,7 +13,7 @@ from .engine import Engine, native
 from .op import Call, where_is
 
 
-def _identity(leaf: Any) -> Any:
+def identity(leaf: Any) -> Any:
     """Equal for one tensor, or one view of the same memory."""
     is_plain = isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided
     if not is_plain or leaf.is_nested or not torch._C._has_storage(leaf) or leaf.is_meta:
@@ -60,7 +60,7 @@ def untangle(engine: Engine, call: Call, others: list[Any], same_place_is_safe: 
     first_at: dict[Any, int] = {}
     for position in shared:
         leaf = call.columns[0][position]
-        first = first_at.setdefault(_identity(leaf) if engine is native else position, position)
+        first = first_at.setdefault(identity(leaf) if engine is native else position, position)
         if first == position:
             continue
         pairs = zip(values_at(call, first)[1:], values_at(call, position)[1:])

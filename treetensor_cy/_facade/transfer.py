@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -82,22 +82,27 @@ def download(tensors: list[torch.Tensor]) -> dict[int, torch.Tensor]:
     return dict(zip(order, staging.split_bytes(host.numpy(), layout)))
 
 
-def pin(tensors: list[torch.Tensor]) -> dict[int, torch.Tensor]:
-    """One pinned block per dtype for the small leaves."""
-    if not torch.cuda.is_available():
-        return {}
-    small = staging.small_positions(tensors, MAX_STAGED_BYTES)
-    return into_blocks(tensors, [i for i in small if not tensors[i].is_pinned()])
-
-
-def into_blocks(tensors: list[torch.Tensor], positions: list[int]) -> dict[int, torch.Tensor]:
-    moved: dict[int, torch.Tensor] = {}
+def into_blocks(
+    tensors: list[torch.Tensor],
+    positions: list[int],
+    allocate: Callable[[int, torch.dtype], torch.Tensor],
+) -> list[tuple[list[int], torch.Tensor]]:
+    """Copy the tensors at `positions` into one block per dtype: `(its positions, block)`."""
+    blocks = []
     for group in by_dtype(tensors, positions):
         members = [tensors[position] for position in group]
-        block = _host_buffer(sum(tensor.numel() for tensor in members), members[0].dtype)
-        staging.join_bytes(members, block)
-        moved.update(zip(group, carve(block, [tensor.shape for tensor in members])))
-    return moved
+        block = allocate(sum(tensor.numel() for tensor in members), members[0].dtype)
+        blocks.append((group, staging.join_bytes(members, block)))
+    return blocks
+
+
+def pin(tensors: list[torch.Tensor]) -> dict[int, torch.Tensor]:
+    """One pinned block per dtype for the small leaves."""
+    small = staging.small_positions(tensors, MAX_STAGED_BYTES)
+    pinned: dict[int, torch.Tensor] = {}
+    for group, block in into_blocks(tensors, [i for i in small if not tensors[i].is_pinned()], _host_buffer):
+        pinned.update(zip(group, carve(block, [tensors[position].shape for position in group])))
+    return pinned
 
 
 def is_staged(device: torch.device) -> bool:

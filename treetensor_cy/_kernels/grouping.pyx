@@ -4,17 +4,8 @@ from libc.stdint cimport int64_t
 
 from treetensor_cy._core.call cimport Call
 from treetensor_cy._core.kinds cimport TENSOR, TREE, kind_of
-from treetensor_cy._kernels.leaf cimport (
-    FLOAT16,
-    FLOAT64,
-    FROM_TENSOR,
-    UNKNOWN,
-    DType,
-    Leaf,
-    describe,
-    locate,
-    same_shape,
-)
+from treetensor_cy._kernels.descriptor cimport FLOAT16, FLOAT64, FROM_TENSOR, UNKNOWN, DType, Leaf
+from treetensor_cy._kernels.leaf cimport describe, locate, same_shape
 from treetensor_cy._kernels.torch_state cimport Mode, read_mode
 
 

@@ -8,7 +8,8 @@ from libc.stdint cimport int64_t, uint64_t
 from libcpp.algorithm cimport sort
 
 from treetensor_cy._core.kinds cimport ARRAY, TENSOR, kind_of
-from treetensor_cy._kernels.leaf cimport FROM_NUMBER, FROM_PACK, Leaf, locate
+from treetensor_cy._kernels.descriptor cimport FROM_NUMBER, FROM_PACK, Leaf
+from treetensor_cy._kernels.leaf cimport locate
 
 
 cdef struct Span:

@@ -1,51 +1,8 @@
 from libc.stdint cimport int64_t
 
 from treetensor_cy._core.structure cimport StandIn
+from treetensor_cy._kernels.descriptor cimport MAX_DIMS, UNKNOWN, DType, Leaf, Origin
 from treetensor_cy._kernels.torch_state cimport Mode
-
-
-cdef enum DType:
-    UNKNOWN
-    BOOL
-    UINT8
-    UINT16
-    UINT32
-    UINT64
-    INT8
-    INT16
-    INT32
-    INT64
-    FLOAT16
-    BFLOAT16
-    FLOAT32
-    FLOAT64
-    COMPLEX64
-    COMPLEX128
-
-cdef enum:
-    MAX_DIMS = 8  # of packed leaves, arrays and the outputs of row copies
-
-cdef enum Origin:
-    FROM_TENSOR
-    FROM_PACK
-    FROM_ARRAY
-    FROM_NUMBER
-
-
-cdef struct Leaf:
-    char* data         # first element
-    int64_t* shape     # borrowed from the described object
-    int64_t* strides   # in elements; NULL means row-major
-    int64_t numel
-    int ndim
-    int itemsize
-    DType dtype
-    Origin origin
-    int device         # 0 for the CPU
-    bint dense         # has exactly the strides of a new row-major tensor
-    bint dense_rows    # so has each row, and rows do not overlap
-    bint frozen        # an inference tensor, seen from outside inference mode
-    int64_t scratch[2]  # holds the value of a number, so do not copy such a Leaf
 
 
 cdef class Slot(StandIn):

@@ -9,6 +9,14 @@ from cpython.ref cimport Py_DECREF
 from libc.stdlib cimport free, malloc
 from libc.string cimport memcpy
 
+from treetensor_cy._kernels.descriptor cimport (
+    BOOL,
+    FLOAT64,
+    FROM_ARRAY,
+    FROM_NUMBER,
+    FROM_TENSOR,
+    INT64,
+)
 from treetensor_cy._kernels.dlpack cimport (
     DL_BFLOAT,
     DL_BOOL,

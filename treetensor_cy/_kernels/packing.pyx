@@ -13,7 +13,7 @@ from treetensor_cy._core.call cimport Call
 from treetensor_cy._core.kinds cimport CONSTANT, NUMBER, TENSOR, TREE, kind_of
 from treetensor_cy._core.node cimport new_packed_node
 from treetensor_cy._core.structure cimport Packed
-from treetensor_cy._kernels.leaf cimport (
+from treetensor_cy._kernels.descriptor cimport (
     BFLOAT16,
     FLOAT16,
     FROM_PACK,
@@ -21,6 +21,8 @@ from treetensor_cy._kernels.leaf cimport (
     UNKNOWN,
     DType,
     Leaf,
+)
+from treetensor_cy._kernels.leaf cimport (
     Slot,
     can_write,
     copy_of,

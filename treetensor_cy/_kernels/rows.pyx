@@ -10,7 +10,7 @@ from libcpp.vector cimport vector
 
 from treetensor_cy._core.call cimport Call
 from treetensor_cy._core.structure cimport Structure, new_structure
-from treetensor_cy._kernels.leaf cimport (
+from treetensor_cy._kernels.descriptor cimport (
     FLOAT32,
     FLOAT64,
     FROM_NUMBER,
@@ -19,10 +19,14 @@ from treetensor_cy._kernels.leaf cimport (
     MAX_DIMS,
     UINT16,
     UINT64,
+    DType,
     Leaf,
+)
+from treetensor_cy._kernels.leaf cimport (
     copy_of,
     describe,
     describe_data,
+    dtype_of,
     new_tensor,
     row_stride,
 )
@@ -37,24 +41,25 @@ from treetensor_cy._core import containers
 # Larger outputs go to torch's kernels, which use its threads.
 cdef int64_t MAX_COPY_BYTES = 1 << 19
 cdef int64_t MAX_CLONE_BYTES = 1 << 16
+cdef object get_default_dtype = torch.get_default_dtype
 
 
 cdef inline bint is_better_threaded(double size) except -1:
     return size > MAX_COPY_BYTES and torch.get_num_threads() > 1
 
 
-cdef inline bint describe_sample(obj, Leaf* leaf, Mode* mode, bint floats_fit) except -1:
+cdef inline bint describe_sample(obj, Leaf* leaf, Mode* mode, DType floats) except -1:
+    """`floats` is the dtype that a Python float becomes."""
     if not describe_data(obj, leaf, mode) or not leaf.dense:
         return False
     cdef double wide
     cdef float narrow
-    if leaf.origin == FROM_NUMBER and leaf.dtype == FLOAT64:
-        # A Python float becomes a tensor of the default dtype.
+    if leaf.origin == FROM_NUMBER and leaf.dtype == FLOAT64 and floats != FLOAT64:
         memcpy(&wide, leaf.data, sizeof(wide))
         narrow = <float>wide
         memcpy(leaf.data, &narrow, sizeof(narrow))
         leaf.dtype, leaf.itemsize = FLOAT32, sizeof(narrow)
-        return floats_fit
+        return floats == FLOAT32
     return True
 
 
@@ -97,7 +102,7 @@ cdef object join_leaves(Leaf* leaves, Py_ssize_t count, int64_t dim, bint stacki
     return result
 
 
-def join(Call call not None, int dim, bint stacking):
+def join(Call call not None, int dim, bint stacking, bint as_numpy=False):
     """Stack or concatenate the call's operands, which may hold arrays and numbers."""
     cdef Mode mode
     if not read_mode(&mode):
@@ -105,11 +110,11 @@ def join(Call call not None, int dim, bint stacking):
     cdef Py_ssize_t count = len(call.columns), k
     cdef size_t i
     cdef vector[Leaf] leaves
-    cdef bint floats_fit = torch.get_default_dtype() is torch.float32
+    cdef DType floats = FLOAT64 if as_numpy else dtype_of(get_default_dtype())
     leaves.resize(count)
     for i in range(call.pending.size()):
         for k in range(count):
-            if not describe_sample((<list>call.columns[k])[i], &leaves[k], &mode, floats_fit):
+            if not describe_sample((<list>call.columns[k])[i], &leaves[k], &mode, floats):
                 break
         else:
             result = join_leaves(leaves.data(), count, dim, stacking)

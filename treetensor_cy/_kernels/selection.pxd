@@ -2,7 +2,7 @@ from libc.stdint cimport int64_t
 from libc.string cimport memcpy
 from libcpp.vector cimport vector
 
-from treetensor_cy._kernels.leaf cimport Leaf
+from treetensor_cy._kernels.descriptor cimport Leaf
 from treetensor_cy._kernels.torch_state cimport Mode
 
 

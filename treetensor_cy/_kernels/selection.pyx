@@ -3,7 +3,8 @@
 cimport cython
 from libc.stdint cimport int32_t
 
-from treetensor_cy._kernels.leaf cimport BOOL, INT32, INT64, describe_data
+from treetensor_cy._kernels.descriptor cimport BOOL, INT32, INT64
+from treetensor_cy._kernels.leaf cimport describe_data
 
 
 @cython.final

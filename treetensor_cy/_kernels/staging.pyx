@@ -5,18 +5,15 @@ from libc.stdint cimport int64_t
 from libc.string cimport memcpy
 from libcpp.vector cimport vector
 
-from treetensor_cy._kernels.leaf cimport (
+from treetensor_cy._kernels.descriptor cimport (
     COMPLEX128,
     FROM_TENSOR,
     MAX_DIMS,
     UNKNOWN,
     DType,
     Leaf,
-    describe,
-    dtype_of,
-    new_tensor,
-    torch_dtype_of,
 )
+from treetensor_cy._kernels.leaf cimport describe, dtype_of, new_tensor, torch_dtype_of
 from treetensor_cy._kernels.torch_state cimport Mode, read_mode
 
 

@@ -44,7 +44,7 @@ cdef bint read_mode(Mode* mode) except -1:
     return True
 
 
-def available():
+def fast_paths_available():
     """Whether this torch allows the fast paths."""
     return access.table != NULL
 

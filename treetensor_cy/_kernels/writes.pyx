@@ -9,17 +9,8 @@ from libcpp.vector cimport vector
 
 from treetensor_cy._core.call cimport Call
 from treetensor_cy._kernels.hazards cimport find_shared
-from treetensor_cy._kernels.leaf cimport (
-    FLOAT32,
-    FLOAT64,
-    FROM_NUMBER,
-    Leaf,
-    can_write,
-    describe,
-    describe_data,
-    row_stride,
-    same_shape,
-)
+from treetensor_cy._kernels.descriptor cimport FLOAT32, FLOAT64, FROM_NUMBER, Leaf
+from treetensor_cy._kernels.leaf cimport can_write, describe, describe_data, row_stride, same_shape
 from treetensor_cy._kernels.selection cimport Selection, copy_bytes, select_rows, select_slice
 from treetensor_cy._kernels.torch_state cimport Mode, read_mode
 

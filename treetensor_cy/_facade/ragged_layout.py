@@ -1,0 +1,82 @@
+"""Where the items of a ragged batch lie in its one buffer."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+
+class RaggedLayout:
+    """Item `i` has the shape `(*sizes[i], *tail)`, and is rows `offsets[i]:offsets[i + 1]` of a
+    buffer of shape `(rows, *tail)`. Never changed, so results share it.
+    """
+
+    def __init__(self, sizes: np.ndarray) -> None:
+        self.sizes = sizes
+        self.count, self.rank = sizes.shape
+        self.lengths = sizes[:, 0] if self.rank == 1 else sizes.prod(axis=1)
+
+    @functools.cached_property
+    def offsets(self) -> np.ndarray:
+        return np.concatenate([[0], self.lengths.cumsum()])
+
+    @functools.cached_property
+    def padded(self) -> tuple[int, ...]:
+        return self.count, *self.sizes.max(axis=0, initial=0).tolist()
+
+    @functools.cached_property
+    def mask(self) -> np.ndarray:
+        if self.rank == 1:
+            return np.arange(self.padded[1]) < self.sizes
+        mask = np.ones(self.padded, dtype=bool)
+        for dim, extent in enumerate(self.padded[1:]):
+            inside = np.arange(extent) < self.sizes[:, dim, None]
+            mask &= np.expand_dims(inside, [1 + d for d in range(self.rank) if d != dim])
+        return mask
+
+    @functools.cached_property
+    def places(self) -> np.ndarray:
+        """Each buffer row's place among the flattened rows of the padded tensor."""
+        return np.flatnonzero(self.mask)
+
+    def same_as(self, other: RaggedLayout) -> bool:
+        return self is other or np.array_equal(self.sizes, other.sizes)
+
+    def rows_of(self, items: np.ndarray) -> np.ndarray:
+        lengths = self.lengths[items]
+        return np.repeat(self.offsets[items] - lengths.cumsum() + lengths, lengths) + np.arange(
+            lengths.sum()
+        )
+
+
+def pack(items: Sequence[torch.Tensor]) -> tuple[torch.Tensor, RaggedLayout]:
+    """The dimensions up to the last that differs are ragged; at least the first is."""
+    if not items:
+        raise ValueError("a NestedTensor needs at least one tensor")
+    shapes = [item.shape for item in items]
+    if len(set(map(len, shapes))) > 1:
+        odd = next(i for i, shape in enumerate(shapes) if len(shape) != len(shapes[0]))
+        raise ValueError(
+            f"item {odd} has {len(shapes[odd])} dimensions, item 0 has {len(shapes[0])}"
+        )
+    if not shapes[0]:
+        return torch.stack(list(items)), RaggedLayout(np.empty((len(items), 0), dtype=np.int64))
+    by_dim = list(zip(*shapes))
+    rank = 1 + max((dim for dim, sizes in enumerate(by_dim) if len(set(sizes)) > 1), default=0)
+    layout = RaggedLayout(np.array(by_dim[:rank], dtype=np.int64).T)
+    rows = list(items) if rank == 1 else [item.flatten(0, rank - 1) for item in items]
+    return torch.cat(rows), layout
+
+
+def from_mask(mask: np.ndarray) -> RaggedLayout:
+    """For a mask that selects a block from each item."""
+    dims = range(1, mask.ndim)
+    sizes = [mask.any(axis=tuple(d for d in dims if d != dim)).sum(axis=1) for dim in dims]
+    layout = RaggedLayout(np.stack(sizes, axis=1).astype(np.int64))
+    wrong = np.flatnonzero(layout.lengths != mask.sum(axis=tuple(dims)))
+    if wrong.size:
+        raise ValueError(f"the mask of item {wrong[0]} does not select a rectangular block")
+    return layout

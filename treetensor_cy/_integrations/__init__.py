@@ -1,0 +1,1 @@
+"""Trees in the rest of a training stack: loaders, pickles, files and transforms."""

@@ -1,0 +1,72 @@
+"""Trees in and out of a DataLoader."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch.utils.data
+
+from .._facade import native
+from .._facade.batches import batch_size, stack
+from .._facade.classes import Tensor
+from .._facade.moves import get_rows
+
+
+class Rows(Sequence):  # type: ignore[type-arg]
+    """Some rows of a tree. `collate` gathers them at once; any other collate sees a sequence."""
+
+    def __init__(self, tree: Tensor, indices: list[int]) -> None:
+        self.tree, self.indices = tree, indices
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def __getitem__(self, which: Any) -> Any:
+        if isinstance(which, slice):
+            return [get_rows(self.tree, index) for index in self.indices[which]]
+        return get_rows(self.tree, self.indices[which])
+
+
+class Dataset(torch.utils.data.Dataset):  # type: ignore[type-arg]
+    """The rows of a tree, as a dataset. A batch of them is one gather."""
+
+    def __init__(self, tree: Any) -> None:
+        if not native.is_tree(tree):
+            raise TypeError(f"a Dataset needs a tree, got {type(tree).__name__}")
+        self.tree = tree if isinstance(tree, Tensor) else Tensor(tree)
+        batch_size(self.tree)  # the leaves must agree on it
+
+    def __len__(self) -> int:
+        return batch_size(self.tree)
+
+    def __getitem__(self, index: Any) -> Any:
+        return get_rows(self.tree, index)
+
+    def __getitems__(self, indices: Sequence[Any]) -> Rows:
+        return Rows(self.tree, [int(index) for index in indices])
+
+
+def collate(samples: Sequence[Any], ragged: bool = False) -> Any:
+    """Stack dicts or trees into one tree: a `collate_fn`.
+
+    Arrays and numbers become tensors, and strings a Column. With `ragged`, leaves whose shapes
+    differ become a NestedTensor.
+    """
+    if isinstance(samples, Rows):
+        return get_rows(samples.tree, samples.indices)
+    samples = list(samples)
+    if not samples:
+        raise ValueError("cannot collate no samples")
+    options = {"ragged": True} if ragged else {}
+    if all(map(native.is_tree, samples)):
+        return stack(samples, **options)
+    return stack([{"sample": sample} for sample in samples], **options)["sample"]
+
+
+def collate_trees(batch: Sequence[Any], *, collate_fn_map: Any = None) -> Any:
+    return collate(batch)
+
+
+def refuse_as_dataset(tree: Any, indices: Any) -> None:
+    raise TypeError("len() of a tree counts its keys, not its rows; use ttorch.Dataset(tree)")

@@ -1,1 +1,0 @@
-class NestedTensor: pass
