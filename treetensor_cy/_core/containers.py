@@ -59,6 +59,11 @@ class Leading:
     def __init__(self, value: Any) -> None:
         self.value = value
 
+    @classmethod
+    def __torch_function__(cls, *args: Any, **kwargs: Any) -> Any:
+        # Lets torch's argument parser pass it on to the tree beside it.
+        return NotImplemented
+
 
 def rebuild_dataclass(cls: Any, fields: Mapping[str, Any], context: Any = None) -> Any:
     # Skips __init__: __post_init__ has already run on the original.

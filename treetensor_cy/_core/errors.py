@@ -30,10 +30,15 @@ def format_paths(paths: Iterable[Path]) -> str:
 
 def extend_message(error: BaseException, text: str) -> None:
     """Add to what `str(error)` shows, keeping the error's type and traceback."""
-    if error.args and isinstance(error.args[0], str):
-        error.args = (f"{error.args[0]} ({text})", *error.args[1:])
-    else:
-        error.args = (*error.args, text)
+    original = error.args
+    if len(original) <= 1 and all(isinstance(part, str) for part in original):
+        before = str(error)
+        error.args = (f"{original[0]} ({text})" if original else text,)
+        if str(error) != before:
+            return
+    # It writes its own message, as numpy's errors do: a note shows in the traceback instead.
+    error.args = original
+    vars(error).setdefault("__notes__", []).append(text)
 
 
 def add_path(error: BaseException, path: Path) -> None:

@@ -50,12 +50,13 @@ cdef class TreeSpec(Structure):
             return LeafSpec()
         cdef TreeSpec spec = TreeSpec.__new__(TreeSpec)
         cdef Py_ssize_t first = self.entries[at].first, i
+        cdef Entry entry
         spec.rules, spec.owned, spec.runs_user_code = self.rules, self.owned, self.runs_user_code
         spec.num_leaves = self.leaves_end(at) - first
         for i in range(at, self.entries[at].end):
-            spec.entries.push_back(self.entries[i])
-            spec.entries.back().end -= at
-            spec.entries.back().first -= first
+            entry = self.entries[i]
+            entry.end, entry.first = entry.end - at, entry.first - first
+            spec.entries.push_back(entry)
         spec.entries[0].key = NULL
         return spec
 

@@ -14,7 +14,7 @@ import torch
 
 from .._core.traced import invoke
 from . import names
-from .column import Column, from_array, from_slots, same_value, to_cells
+from .column import Column, Store, from_array, from_slots, same_value, to_cells
 from .engine import Engine, native
 from .op import Call, Kwargs, Op, tensor_positions, where_is
 from .results import PerOutput
@@ -89,8 +89,8 @@ def carry(op: Op, engine: Engine, call: Call, carried: list[int], elementwise: b
             if any(dim % leaf.ndim < column.ndim for dim in dims):
                 raise misaligned(op, call, position)
         # New tensors get their own Column, or a row written to one tree would change both.
-        if engine is native and not (shared and _witnesses(call, column.shape)):
-            call.results[position] = column.copy()
+        if not (shared and _witnesses(call, column.shape)):
+            call.results[position] = column.copy() if engine is native else column.lazy_copy()
 
 
 def refuse_mixing(op: Op, call: Call, carried: list[int]) -> None:
@@ -192,9 +192,9 @@ def follow(op: Op, call: Call, carried: list[int]) -> None:
             for leaf, result in pairs
         )
         if isinstance(slots, tuple):
-            call.results[position] = PerOutput(from_slots(column.cells, s, is_view) for s in slots)
+            call.results[position] = PerOutput(from_slots(column.store, s, is_view) for s in slots)
         else:
-            call.results[position] = from_slots(column.cells, slots, is_view and bool(pairs))
+            call.results[position] = from_slots(column.store, slots, is_view and bool(pairs))
 
 
 def join_values(op: Op, call: Call, position: int, on_first_dim: bool) -> Any:
@@ -222,7 +222,7 @@ def join_values(op: Op, call: Call, position: int, on_first_dim: bool) -> Any:
         starts = np.cumsum([0] + [array.size for array in arrays[:-1]]).tolist()
     slots = [start + np.arange(a.size).reshape(a.shape) for start, a in zip(starts, arrays)]
     moved = moved_slots(op, call, position, [np.asarray(numbers) for numbers in slots], op.target)
-    return from_slots(np.concatenate([array.ravel() for array in arrays]), moved, False)
+    return from_slots(Store(np.concatenate([array.ravel() for array in arrays])), moved, False)
 
 
 def choose_values(op: Op, call: Call, position: int, conditions: list[Any], pair: list[Any]) -> Any:

@@ -11,7 +11,6 @@ import torch
 
 from .._core import errors
 from .._core.containers import ARRAY, NUMBER, TENSOR
-from .._core.node import Node
 from .._kernels import writes
 from . import alignment, paths
 from .column import Column, broadcast_cells, from_array, on_cpu, same_value, to_cells
@@ -20,7 +19,7 @@ from .engine import Engine, current, native
 from .moves import INDEX, clean_index, dims_used_by
 from .nested import NestedTensor
 from .op import Call, tensor_positions, where_is
-from .sharing import untangle
+from .sharing import check_not_expanded, check_writable, untangle
 
 Commit = Callable[[], Any]
 
@@ -33,16 +32,6 @@ def _selected_shape(shape: torch.Size, index: Any, known: dict[Any, Any]) -> tup
         blank = torch.empty((), dtype=torch.bool, device="cpu").expand(leading)
         known[leading] = tuple(blank[on_cpu(index)].shape)
     return (*known[leading], *shape[len(leading) :])
-
-
-def _check_writable(leaf: torch.Tensor) -> None:
-    if leaf.layout != torch.strided:
-        raise TypeError(f"cannot write rows of a {leaf.layout} tensor")
-    if leaf.is_inference() and not torch.is_inference_mode_enabled():
-        raise RuntimeError("cannot write to an inference tensor outside inference mode")
-    if leaf.requires_grad and torch.is_grad_enabled():
-        if leaf.is_leaf or (leaf._base is not None and leaf._base.is_leaf):
-            raise RuntimeError("cannot write to a leaf that requires grad; use torch.no_grad()")
 
 
 def _as_source(value: Any, leaf: torch.Tensor) -> torch.Tensor:
@@ -77,13 +66,6 @@ def _check_fit(source: torch.Tensor, selected: tuple[int, ...]) -> None:
         )
 
 
-def _check_overlap(leaf: torch.Tensor, index: Any) -> None:
-    if 0 in leaf.stride() and leaf.numel() > 1:
-        view = leaf[index] if type(index) is int or type(index) is slice else leaf
-        if any(step == 0 and size > 1 for step, size in zip(view.stride(), view.shape)):
-            raise RuntimeError("cannot write to an expanded tensor; clone() it first")
-
-
 def _prepare(engine: Engine, call: Call, position: int, known: dict[Any, Any]) -> Commit:
     """The write to one leaf, once it is certain that it cannot fail."""
     (leaf, index, value), _ = call.arguments(position)
@@ -91,8 +73,11 @@ def _prepare(engine: Engine, call: Call, position: int, known: dict[Any, Any]) -
         index, value = leaf.plan_write(index, value)
         leaf, known = leaf.concat, {}
     if engine is native:
-        _check_writable(leaf)
-        _check_overlap(leaf, index)
+        if leaf.layout != torch.strided:
+            raise TypeError(f"cannot write rows of a {leaf.layout} tensor")
+        check_writable(leaf, [value])
+        if 0 in leaf.stride():
+            check_not_expanded(leaf[index] if type(index) in (int, slice) else leaf)
     selected = _selected_shape(leaf.shape, clean_index(index), known)
     source = _as_source(value, leaf)
     _check_fit(source, selected)
@@ -116,19 +101,8 @@ def _promoted(call: Call, position: int, index: Any, incoming: Any) -> Column:
 
 
 def _rebind(engine: Engine, call: Call, position: int, value: Any) -> Commit:
-    """Replace one leaf of the destination, rebuilding any tuple on the way."""
-
-    def replaced(node: Any, path: tuple[Any, ...]) -> Any:
-        if not path:
-            return value
-        parts = paths.parts_of(engine, node) or {}
-        child = replaced(parts[path[0]], path[1:])
-        if not isinstance(node, (Node, dict)):
-            return paths.like(engine, node, {**parts, path[0]: child})
-        parts[path[0]] = child
-        return node
-
-    return lambda: replaced(call.operands[0], call.structure.path(position))
+    path = call.structure.path(position)
+    return functools.partial(paths.replace, engine, call.operands[0], path, value)
 
 
 def _plan_value(engine: Engine, call: Call, index: Any, position: int) -> list[Commit]:
@@ -165,7 +139,7 @@ def _plan_value(engine: Engine, call: Call, index: Any, position: int) -> list[C
     except (IndexError, RuntimeError) as error:
         errors.add_path(error, call.structure.path(position))
         raise
-    return [*commits, functools.partial(np.put, column.cells, slots.ravel(), values.ravel())]
+    return [*commits, functools.partial(column.store.write, slots, values)]
 
 
 def _set_item(leaf: Any, index: Any, value: Any) -> None:

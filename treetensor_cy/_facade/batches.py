@@ -14,7 +14,7 @@ from . import paths
 from .classes import Tensor
 from .column import Column, from_array
 from .convert import to_leaf
-from .engine import current
+from .engine import Engine, current
 from .moves import get_rows
 from .op import settle
 from .results import assemble
@@ -112,29 +112,29 @@ def stack_union(samples: Iterable[Any], fill: Any = 0) -> tuple[Any, Any]:
     trees = [Tensor._convert(engine, sample) for sample in samples]
     if not trees or not all(engine.is_tree(tree) for tree in trees):
         raise ValueError("stack_union needs at least one sample, and each must be a mapping")
+    return _union(engine, trees, fill, ())
 
-    def union(values: list[Any], path: errors.Path) -> tuple[Any, Any]:
-        given = [value for value in values if value is not None]
-        parts = [paths.parts_of(engine, value) for value in values]
-        if given and all(part is not None for part, v in zip(parts, values) if v is not None):
-            keys = dict.fromkeys(key for part in parts for key in part or ())
-            pairs = {k: union([(p or {}).get(k) for p in parts], (*path, k)) for k in keys}
-            batch, masks = ({key: pair[side] for key, pair in pairs.items()} for side in (0, 1))
-            return paths.like(engine, given[0], batch), paths.like(engine, given[0], masks)
-        if any(part is not None for part in parts):
-            raise KeyError(f"{errors.format_path(path)} is a subtree in only some samples")
-        blank = None
-        if given and isinstance(given[0], torch.Tensor):
-            try:
-                blank = _filled_like(given[0], fill)
-            except Exception as error:
-                errors.add_path(error, path)
-                raise
-        name = errors.format_path(path)
-        stacked = stack([{name: blank if value is None else value} for value in values])
-        return stacked[name], to_leaf([value is not None for value in values])
 
-    return union(trees, ())
+def _union(engine: Engine, values: list[Any], fill: Any, path: errors.Path) -> tuple[Any, Any]:
+    """The batch and the masks for one place in the samples, where None stands for absent."""
+    given = [value for value in values if value is not None]
+    parts = [paths.parts_of(engine, value) for value in values]
+    nodes = sum(part is not None for part in parts)
+    if given and nodes == len(given):
+        pairs = {
+            key: _union(engine, [(part or {}).get(key) for part in parts], fill, (*path, key))
+            for key in dict.fromkeys(key for part in parts for key in part or ())
+        }
+        batch, masks = ({key: pair[side] for key, pair in pairs.items()} for side in (0, 1))
+        return paths.like(engine, given[0], batch), paths.like(engine, given[0], masks)
+    name = errors.format_path(path)
+    if nodes:
+        raise KeyError(f"{name} is a subtree in only some samples")
+    blank = None
+    if len(given) < len(values) and given and isinstance(given[0], torch.Tensor):
+        blank = _filled_like(given[0], fill)
+    stacked = stack([{name: blank if value is None else value} for value in values])
+    return stacked[name], to_leaf([value is not None for value in values])
 
 
 def _filled_like(leaf: torch.Tensor, fill: Any) -> torch.Tensor:

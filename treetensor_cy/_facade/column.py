@@ -44,6 +44,38 @@ def on_cpu(index: Any) -> Any:
     return index.cpu() if isinstance(index, torch.Tensor) else index
 
 
+class _Sealed:
+    """Hides an array of objects from torch.compile, which would take it for a tensor."""
+
+    __slots__ = ("array",)
+
+    def __init__(self, array: np.ndarray) -> None:
+        self.array = array
+
+
+class Store:
+    """The cells that a Column and its views share."""
+
+    __slots__ = ("cells", "is_lent")
+
+    def __init__(self, cells: np.ndarray) -> None:
+        self.cells = _Sealed(cells)
+        self.is_lent = False  # another store has the same cells, until one of them writes
+
+    def lend(self) -> Store:
+        other = object.__new__(Store)
+        other.cells, other.is_lent, self.is_lent = self.cells, True, True
+        return other
+
+    def read(self, slots: np.ndarray) -> np.ndarray:
+        return self.cells.array[slots.ravel()].reshape(slots.shape)
+
+    def write(self, slots: np.ndarray, values: np.ndarray) -> None:
+        if self.is_lent:
+            self.cells, self.is_lent = _Sealed(self.cells.array.copy()), False
+        self.cells.array[slots.ravel()] = values.ravel()
+
+
 class Column(RowData, Sequence):  # type: ignore[type-arg]
     """Strings or other objects, one per row. Operations that move rows move these in step.
 
@@ -53,9 +85,9 @@ class Column(RowData, Sequence):  # type: ignore[type-arg]
 
     # Row `i` is `cells[slots[i]]`. torch can move the integer slots as it moves the tensors,
     # and a view shares the cells, so that writing to a slice of a batch reaches the batch.
-    __slots__ = ("cells", "slots", "shape")
+    __slots__ = ("store", "slots", "shape")
     __hash__ = None  # type: ignore[assignment]
-    cells: np.ndarray
+    store: Store
     slots: np.ndarray
     shape: torch.Size
 
@@ -73,7 +105,7 @@ class Column(RowData, Sequence):  # type: ignore[type-arg]
             self._own(as_cells(cells), shape)
 
     def _own(self, cells: np.ndarray, shape: Sequence[int]) -> None:
-        self.cells, self.shape = cells, torch.Size(shape)
+        self.store, self.shape = Store(cells), torch.Size(shape)
         self.slots = np.arange(cells.size).reshape(shape)
 
     @property
@@ -82,7 +114,7 @@ class Column(RowData, Sequence):  # type: ignore[type-arg]
 
     def to_array(self) -> np.ndarray:
         """A new numpy array of objects."""
-        return self.cells[self.slots.ravel()].reshape(self.shape)
+        return self.store.read(self.slots)
 
     def tolist(self) -> list[Any]:
         return self.to_array().tolist()
@@ -91,6 +123,12 @@ class Column(RowData, Sequence):  # type: ignore[type-arg]
         return from_array(self.to_array())
 
     __copy__ = copy
+
+    def lazy_copy(self) -> Column:
+        """A copy that reads no value, so that compiled code does not depend on them."""
+        column = object.__new__(Column)
+        column.store, column.slots, column.shape = self.store.lend(), self.slots, self.shape
+        return column
 
     def slots_at(self, index: Any) -> np.ndarray:
         if type(index) is int or type(index) is slice:
@@ -106,13 +144,13 @@ class Column(RowData, Sequence):  # type: ignore[type-arg]
 
     def _select(self, slots: np.ndarray) -> Any:
         forward = min(slots.strides, default=0) >= 0
-        return from_slots(self.cells, slots, forward and np.may_share_memory(slots, self.slots))
+        return from_slots(self.store, slots, forward and np.may_share_memory(slots, self.slots))
 
     def __setitem__(self, index: Any, value: Any) -> None:
         slots = self.slots_at(index)
         if slots.ndim and isinstance(value, (list, np.ndarray)):
             value = Column(value)
-        self.cells[slots] = broadcast_cells(value, slots.shape)[()]
+        self.store.write(slots, broadcast_cells(value, slots.shape))
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -149,11 +187,11 @@ def from_array(values: np.ndarray) -> Any:
     return column
 
 
-def from_slots(cells: np.ndarray, slots: np.ndarray, is_view: bool) -> Any:
+def from_slots(store: Store, slots: np.ndarray, is_view: bool) -> Any:
     if not is_view or slots.ndim == 0:
-        return from_array(cells[slots.ravel()].reshape(slots.shape))
+        return from_array(store.read(slots))
     column = Column.__new__(Column)
-    column.cells, column.slots, column.shape = cells, slots, torch.Size(slots.shape)
+    column.store, column.slots, column.shape = store, slots, torch.Size(slots.shape)
     return column
 
 

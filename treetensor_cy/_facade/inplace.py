@@ -14,7 +14,7 @@ from .assign import plan_values
 from .engine import Engine, native
 from .leafwise import can_pack, unwrap_operands
 from .op import Args, Call, Kwargs, Op, first_argument, is_raw, settle
-from .sharing import untangle
+from .sharing import check_not_expanded, check_writable, untangle
 
 
 def _bind_destination(op: Op, engine: Engine, args: Args, kwargs: Kwargs, peek: bool) -> Call:
@@ -61,8 +61,11 @@ def _rehearse(op: Op, call: Call, target: Any, positions: list[int], marked: lis
         if not isinstance(args[0], torch.Tensor) or args[0].layout != torch.strided:
             continue
         try:
+            check_writable(args[0], [*args, *kwargs.values()])
             if elementwise:
                 _check_shapes(args, kwargs, marked)
+            if elementwise and op.name not in ("fill_", "zero_", "masked_fill_"):
+                check_not_expanded(args[0])
             traits = tuple(_traits(v, not elementwise) for v in alignment.values_at(call, position))
             if traits in seen:
                 continue
@@ -103,7 +106,7 @@ def _update(
         # A rehearsal of an unknown operation could draw random numbers.
         doubtful = call.todo() if marked or op.name in names.REHEARSED else []
     if doubtful:
-        _rehearse(op, call, target, doubtful, marked)
+        _rehearse(op, call, target, sorted(doubtful), marked)
     if packed is not None:
         packed.commit()
         grouping.run_foreach(call, names.FOREACH.get(op.name), True)

@@ -122,21 +122,35 @@ def select(engine: Engine, tree: Any, keep: Callable[[Path, Any], bool]) -> Any:
 
     A tuple or a dataclass cannot lose a member, so what is dropped from one becomes None.
     """
-
-    def visit(node: Any, path: Path) -> Any:
-        parts = parts_of(engine, node)
-        if parts is None:
-            return node if keep(path, node) else _DROPPED
-        visited = {key: visit(child, (*path, key)) for key, child in parts.items()}
-        kept = {key: child for key, child in visited.items() if child is not _DROPPED}
-        if path and not kept and not keep(path, node):
-            return _DROPPED
-        if not isinstance(node, Node):
-            kept = {key: kept.get(key) for key in visited}
-        return like(engine, node, kept)
-
     engine.flatten(tree)  # refuses cycles
-    return visit(tree, ())
+    return _select(engine, tree, keep, ())
+
+
+# Recursive helpers stand at module level: a recursive closure is a cycle, and would keep the
+# leaves alive until the collector runs.
+def _select(engine: Engine, node: Any, keep: Callable[[Path, Any], bool], path: Path) -> Any:
+    parts = parts_of(engine, node)
+    if parts is None:
+        return node if keep(path, node) else _DROPPED
+    visited = {key: _select(engine, child, keep, (*path, key)) for key, child in parts.items()}
+    kept = {key: child for key, child in visited.items() if child is not _DROPPED}
+    if path and not kept and not keep(path, node):
+        return _DROPPED
+    if not isinstance(node, Node):
+        kept = {key: kept.get(key) for key in visited}
+    return like(engine, node, kept)
+
+
+def replace(engine: Engine, node: Any, path: Path, value: Any) -> Any:
+    """Set an existing leaf, rebuilding any tuple or dataclass on the way."""
+    if not path:
+        return value
+    parts = parts_of(engine, node) or {}
+    child = replace(engine, parts[path[0]], path[1:], value)
+    if not isinstance(node, (Node, dict)):
+        return like(engine, node, {**parts, path[0]: child})
+    parts[path[0]] = child
+    return node
 
 
 def under_any(engine: Engine, tree: Any, keys: Iterable[Any]) -> Callable[[Path], bool]:
@@ -147,37 +161,23 @@ def under_any(engine: Engine, tree: Any, keys: Iterable[Any]) -> Callable[[Path]
     return lambda path: any(path[: n + 1] in chosen for n in range(len(path)))
 
 
-def joined_keys(engine: Engine, tree: Any, sep: str) -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-
-    def visit(node: Any, path: Path) -> None:
-        for key, child in engine.children(node).items():
-            name = sep.join((*path, key))
-            if isinstance(child, Node) and engine.children(child):
-                visit(child, (*path, key))
-            elif name in flat:
-                raise ValueError(f"two paths both become the key {name!r}; choose another sep")
-            else:
-                flat[name] = child
-
-    visit(tree, ())
-    return flat
+def join_keys(engine: Engine, node: Any, sep: str, prefix: str, flat: dict[str, Any]) -> None:
+    for key, child in engine.children(node).items():
+        if isinstance(child, Node) and engine.children(child):
+            join_keys(engine, child, sep, prefix + key + sep, flat)
+        elif prefix + key in flat:
+            raise ValueError(f"two paths both become the key {prefix + key!r}; choose another sep")
+        else:
+            flat[prefix + key] = child
 
 
-def split_keys(items: dict[str, Any], sep: str) -> dict[str, Any]:
-    """Nested dicts. `items` holds plain dicts in place of subtrees."""
-    nested: dict[str, Any] = {}
-
-    def insert(path: Path, value: Any) -> None:
-        node = nested
-        for depth, key in enumerate(path):
-            descend = depth < len(path) - 1 or isinstance(value, dict)
-            if key in node and not (descend and isinstance(node[key], dict)):
-                raise ValueError(f"two keys both lead to {format_path(path[: depth + 1])}")
-            node = node.setdefault(key, {} if descend else value)
-        if isinstance(value, dict):
-            for key, child in value.items():
-                insert((*path, *key.split(sep)), child)
-
-    insert((), items)
-    return nested
+def split_keys(value: Any, sep: str, path: Path, nested: dict[str, Any]) -> None:
+    """Insert `value`, which holds plain dicts in place of subtrees, into `nested`."""
+    node = nested
+    for depth, key in enumerate(path):
+        descend = depth < len(path) - 1 or isinstance(value, dict)
+        if key in node and not (descend and isinstance(node[key], dict)):
+            raise ValueError(f"two keys both lead to {format_path(path[: depth + 1])}")
+        node = node.setdefault(key, {} if descend else value)
+    for key, child in value.items() if isinstance(value, dict) else ():
+        split_keys(child, sep, (*path, *key.split(sep)), nested)

@@ -138,7 +138,8 @@ def spread(
 
 def extreme(name: str, pieces: Pieces) -> torch.Tensor:
     """`max` or `min`."""
-    reduce, dtype = getattr(torch, name), joint_dtype(pieces)
+    # Unlike `max`, `amax` does not copy a strided tensor.
+    reduce, dtype = getattr(torch, "a" + name), joint_dtype(pieces)
     filled = [piece for piece in pieces if piece.numel() > 0]
     if not filled:
         raise RuntimeError(f"{name}() of a tree with no elements")

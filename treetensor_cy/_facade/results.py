@@ -30,22 +30,30 @@ def assemble_as(
     call: Call, carried: list[int], family: type, data: tuple[type, ...], several: bool = False
 ) -> Any:
     """Results of the `data` types make a tree of `family`; sizes a Size, all else an Object."""
-    skipped = set(carried)
+    return _combine(call, call.results, set(carried), family, data, several)
 
-    def is_outputs(result: Any) -> bool:
-        return isinstance(result, (tuple, list)) and any(isinstance(x, data) for x in result)
 
-    def combine(results: list[Any], several: bool) -> Any:
-        computed = [result for i, result in enumerate(results) if i not in skipped]
-        if all(result is None or isinstance(result, data) for result in computed) and not several:
-            return call.structure.build(results, family)
-        if several or any(is_outputs(result) for result in computed):
-            trees = [combine(leaves, False) for leaves in _by_output(call, results, skipped)]
-            return _like_outputs(computed[0] if computed else (), trees)
-        all_sizes = all(isinstance(result, torch.Size) for result in computed)
-        return call.structure.build(results, Size if all_sizes else Object)
+def _combine(
+    call: Call,
+    results: list[Any],
+    carried: set[int],
+    family: type,
+    data: tuple[type, ...],
+    several: bool = False,
+) -> Any:
+    computed = [result for i, result in enumerate(results) if i not in carried]
+    if not several and all(result is None or isinstance(result, data) for result in computed):
+        return call.structure.build(results, family)
+    if several or any(_is_outputs(result, data) for result in computed):
+        outputs = _by_output(call, results, carried)
+        trees = [_combine(call, leaves, carried, family, data) for leaves in outputs]
+        return _like_outputs(computed[0] if computed else (), trees)
+    all_sizes = all(isinstance(result, torch.Size) for result in computed)
+    return call.structure.build(results, Size if all_sizes else Object)
 
-    return combine(call.results, several)
+
+def _is_outputs(result: Any, data: tuple[type, ...]) -> bool:
+    return isinstance(result, (tuple, list)) and any(isinstance(item, data) for item in result)
 
 
 def _by_output(call: Call, results: list[Any], carried: set[int]) -> list[list[Any]]:

@@ -1,10 +1,12 @@
-"""Writes to leaves that share memory with each other or with their sources."""
+"""Before a write: leaves that torch would refuse, and leaves that share memory."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
+from torch._C import _autograd
 
 from .._core.containers import TensorLike
 from .._kernels import hazards
@@ -24,6 +26,28 @@ def identity(leaf: Any) -> Any:
         return id(leaf)
     steps = tuple(step for step, size in zip(leaf.stride(), leaf.shape) if size > 1)
     return leaf.data_ptr(), leaf.shape, steps, leaf.dtype, leaf.device, leaf.is_conj(), leaf.is_neg()
+
+
+def check_writable(leaf: torch.Tensor, sources: Iterable[Any] = ()) -> None:
+    if leaf.is_inference() and not torch.is_inference_mode_enabled():
+        raise RuntimeError("cannot write in place to an inference tensor outside inference mode")
+    if not torch.is_grad_enabled():
+        return
+    base = leaf._base
+    if leaf.requires_grad and (leaf.is_leaf or (base is not None and base.is_leaf)):
+        raise RuntimeError(
+            "a leaf Variable that requires grad cannot be written in place; use torch.no_grad()"
+        )
+    records = base is not None and any(getattr(x, "requires_grad", False) for x in (leaf, *sources))
+    if records and _autograd._get_creation_meta(leaf) != _autograd.CreationMeta.DEFAULT:
+        raise RuntimeError(
+            "autograd cannot record a write to a view made by split, unbind or under no_grad"
+        )
+
+
+def check_not_expanded(leaf: torch.Tensor) -> None:
+    if leaf.numel() and any(step == 0 and size > 1 for step, size in zip(leaf.stride(), leaf.shape)):
+        raise RuntimeError("cannot write to an expanded tensor; clone() it first")
 
 
 def _same_operand(left: Any, right: Any) -> bool:

@@ -12,6 +12,7 @@ from .._core.containers import TENSOR, TensorLike
 from .batches import map_tensors
 from .classes import Tensor
 from .engine import current
+from .sharing import check_writable
 
 
 class Layout(NamedTuple):
@@ -83,10 +84,7 @@ def _memory(tensor: torch.Tensor) -> memoryview:
 
 
 def _writable_memory(tensor: torch.Tensor) -> memoryview:
-    if tensor.requires_grad and torch.is_grad_enabled():
-        raise ValueError("cannot write to a tensor that requires grad; use torch.no_grad()")
-    if tensor.is_inference() and not torch.is_inference_mode_enabled():
-        raise ValueError("cannot write to an inference tensor outside inference mode")
+    check_writable(tensor)
     memory = _memory(tensor)
     torch.autograd.graph.increment_version(tensor)
     return memory

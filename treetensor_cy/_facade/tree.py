@@ -271,15 +271,17 @@ class Tree(Node):
     def flatten_keys(self: _T, sep: str = ".") -> _T:
         """One level, with keys such as `"obs.image"`."""
         engine = current()
-        flat = paths.joined_keys(engine, copy_nodes(engine, self), sep)
+        flat: dict[str, Any] = {}
+        paths.join_keys(engine, copy_nodes(engine, self), sep, "", flat)
         return new_tree(engine, type(self), flat)
 
     def unflatten_keys(self: _T, sep: str = ".") -> _T:
         """The inverse of `flatten_keys`."""
         engine = current()
-        leaves, structure = engine.flatten(paths.split_keys(copy_nodes(engine, self, dict), sep))
-        nested = structure.build(leaves, self._family())
-        return new_tree(engine, type(self), engine.children(nested))
+        nested: dict[str, Any] = {}
+        paths.split_keys(copy_nodes(engine, self, dict), sep, (), nested)
+        leaves, structure = engine.flatten(nested)
+        return new_tree(engine, type(self), engine.children(structure.build(leaves, self._family())))
 
 
 MutableMapping.register(Tree)

@@ -8,8 +8,11 @@ from libc.stdint cimport int64_t, uint64_t
 from libcpp.algorithm cimport sort
 
 from treetensor_cy._core.kinds cimport ARRAY, TENSOR, kind_of
-from treetensor_cy._kernels.descriptor cimport FROM_NUMBER, FROM_PACK, Leaf
-from treetensor_cy._kernels.leaf cimport locate
+from treetensor_cy._kernels.descriptor cimport FROM_NUMBER, FROM_PACK, FROM_TENSOR, Leaf
+from treetensor_cy._kernels.leaf cimport describe, locate
+from treetensor_cy._kernels.torch_state cimport Mode
+
+from torch import is_grad_enabled, is_inference_mode_enabled
 
 
 cdef struct Span:
@@ -117,10 +120,26 @@ cdef inline uint64_t type_code(Leaf* leaf) noexcept:
     )
 
 
+cdef bint may_be_refused(tensor, Leaf* leaf, Mode* mode) except -1:
+    """Whether it is expanded, an inference tensor, or possibly a leaf of autograd's graph."""
+    cdef Leaf plain
+    cdef int dim
+    if leaf.origin != FROM_TENSOR:
+        return False
+    for dim in range(0 if leaf.dense else leaf.ndim):
+        if leaf.strides[dim] == 0:
+            return True
+    if describe(tensor, &plain, mode):
+        return plain.frozen
+    if mode.grad and tensor.requires_grad:
+        return tensor.is_leaf or tensor._base is not None
+    return not mode.inference and tensor.is_inference()
+
+
 def doubtful_positions(Call call not None, bint others_go_first):
     """Where an elementwise write might fail after another has succeeded.
 
-    That is every position whose shapes may not broadcast, and one for each combination of
+    That is every position that may be unwritable or not broadcast, and one for each combination of
     dtypes if there are several.
     """
     cdef Leaf target, source
@@ -128,6 +147,7 @@ def doubtful_positions(Call call not None, bint others_go_first):
     cdef Py_ssize_t k, operands = len(call.columns)
     cdef uint64_t signature, previous = 0
     cdef bint clear
+    cdef Mode mode = Mode(is_grad_enabled(), is_inference_mode_enabled())
     cdef list doubtful = []
     cdef dict examples = {}
     cdef list extras = [
@@ -136,11 +156,15 @@ def doubtful_positions(Call call not None, bint others_go_first):
     for i in range(call.pending.size()):
         if not call.pending[i]:
             continue
-        clear = operands <= 4 and locate((<list>call.columns[0])[i], &target)
+        destination = (<list>call.columns[0])[i]
+        clear = operands <= 4 and locate(destination, &target)
+        clear = clear and not may_be_refused(destination, &target, &mode)
         signature = type_code(&target) if clear else 0
         for k in range(1, operands + len(extras)):
             operand = (<list>call.columns[k])[i] if k < operands else extras[k - operands]
             clear = clear and locate(operand, &source) and broadcasts_to(&source, &target)
+            if clear and mode.grad and source.origin == FROM_TENSOR and operand.requires_grad:
+                clear = target.origin == FROM_TENSOR and destination._base is None
             if clear and k < operands:
                 signature = signature << 16 | type_code(&source)
         if not clear:

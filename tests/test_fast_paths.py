@@ -1,0 +1,271 @@
+"""That the fast paths are taken, and each way in which one could show."""
+
+import contextlib
+
+import numpy as np
+import pytest
+import torch
+from torch.autograd import forward_ad
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import treetensor_cy as ttorch
+from treetensor_cy._core.node import is_packed
+
+from .helpers import assert_same, by_hand, floats, needs_fast_paths, run_python, torch_calls
+
+pytestmark = needs_fast_paths
+ROWS = torch.tensor([2, -1])
+OPERATIONS = {
+    "stack": lambda t: torch.stack([t, t]),
+    "cat": lambda t: torch.cat([t, t], -1),
+    "gather": lambda t: t[ROWS],
+    "clone": lambda t: t.clone(),
+    "scale": lambda t: t * 2,
+    "add": lambda t: t + t,
+    "cast": lambda t: t.to(torch.complex128),
+}
+
+
+@pytest.mark.parametrize("name", ["stack", "cat", "gather", "clone"])
+def test_row_copies_call_no_operator(name):
+    tree = floats()
+    assert torch_calls(lambda: OPERATIONS[name](tree)) == []
+    with ttorch.general_path():
+        assert len(torch_calls(lambda: OPERATIONS[name](tree))) == 5
+
+
+@pytest.mark.parametrize("index", [1, slice(1, 3), ROWS, [0, 1], np.array([True, False, True, False])])
+def test_row_writes_call_no_operator(index):
+    tree, rows = floats(), floats()[index]
+    for value in (rows, rows.double().numpy().to_dict()):
+        assert torch_calls(lambda value=value: tree.__setitem__(index, value)) == []
+
+
+def test_numpy_steps_are_row_copies():
+    step = {"o": np.ones(3), "r": 1.0, "d": np.bool_(True), "n": 3}
+    assert torch_calls(lambda: ttorch.stack([step, step])) == []
+
+
+def test_a_chain_runs_one_kernel_per_operation_and_stays_packed():
+    x, y, results = floats(), floats(), []
+    calls = torch_calls(lambda: results.append(((x - y) / (y.abs() + 1)).clamp(0, 1).double()))
+    assert len(calls) == 6
+    (packed,) = results
+    ttorch.stack([packed, packed]), ttorch.cat([packed, packed]), packed.sum(), packed[ROWS]
+    packed.norm(reduce=True), packed.equal(packed), x.double().add_(packed), packed.tanh
+    assert is_packed(packed) and is_packed(packed.clone())
+    assert_same(packed.a, ((x.a - y.a) / (y.a.abs() + 1)).clamp(0, 1).double())
+    assert not is_packed(packed)
+
+
+def test_one_odd_leaf_does_not_slow_its_siblings():
+    tree = floats()
+    tree.update(image=torch.ones(300, 300), weight=torch.ones(2, requires_grad=True), name="x")
+    assert torch_calls(lambda: tree * 2) == ["aten::mul"] * 3
+
+
+def test_training_updates_are_packed_under_no_grad():
+    layers = [torch.nn.Linear(4, 4) for _ in range(10)]
+    params = ttorch.from_module(torch.nn.Sequential(*layers, layers[0]))
+    average = params.detach().clone()
+    params.grad = ttorch.ones_like(params)
+    with torch.no_grad():
+        assert torch_calls(lambda: average.lerp_(params, 0.1)) == ["aten::lerp_"]
+        assert torch_calls(lambda: params.grad.mul_(0.5)) == ["aten::mul_"]
+        assert torch_calls(lambda: params.grad.norm(reduce=True)).count("aten::linalg_vector_norm") == 1
+    assert params.grad.max() == params.grad.min() == 0.5
+
+
+def test_larger_leaves_share_a_foreach_kernel_per_dtype():
+    tree = ttorch.Tensor({"single": floats(5000), "double": floats(5000).double()})
+    assert torch_calls(lambda: tree * 2) == ["aten::_foreach_mul"] * 2
+    assert torch_calls(lambda: tree.single.add_(tree.single)) == ["aten::_foreach_add_"]
+    assert_same(tree.lerp(-tree, 0.25), by_hand(lambda x: x.lerp(-x, 0.25), tree))
+
+
+class Special(torch.Tensor):
+    pass
+
+
+def freed():
+    x = torch.ones(4)
+    x.untyped_storage().resize_(0)
+    return x
+
+
+SPECIAL_LEAVES = {
+    "negated": lambda: torch._neg_view(torch.randn(4)),
+    "imaginary": lambda: torch.randn(4, 1, dtype=torch.cfloat).conj().imag,
+    "conjugated": lambda: torch.randn(4, dtype=torch.cfloat).conj(),
+    "zero": lambda: torch._efficientzerotensor(4),
+    "meta": lambda: torch.ones(4, device="meta"),
+    "subclass": lambda: torch.randn(4).as_subclass(Special),
+    "grad": lambda: torch.randn(4, requires_grad=True),
+    "channels last": lambda: torch.randn(4, 3, 2, 2).to(memory_format=torch.channels_last),
+    "one channel last": lambda: torch.randn(4, 1, 2, 2).to(memory_format=torch.channels_last),
+    "expanded": lambda: torch.randn(1).expand(4),
+    "six dimensions": lambda: torch.randn(4, 1, 2, 1, 2, 2),
+    "nine dimensions": lambda: torch.randn(4, *[1] * 8),
+    "lazy clone": lambda: torch._lazy_clone(torch.randn(4)),
+}
+
+
+@pytest.mark.parametrize("operation", OPERATIONS)
+@pytest.mark.parametrize("kind", SPECIAL_LEAVES)
+def test_special_leaves_get_what_torch_gives(kind, operation):
+    tree = ttorch.Tensor({key: SPECIAL_LEAVES[kind]() for key in "abcde"})
+    actual, expected = OPERATIONS[operation](tree).a, OPERATIONS[operation](tree.a)
+    assert_same(actual, expected)
+    facts = [(type(x), x.stride(), x.requires_grad) for x in (actual, expected)]
+    assert facts[0] == facts[1]
+
+
+def test_a_contiguous_negated_scalar():
+    tree = ttorch.Tensor({key: torch.tensor([1 + 2j]).conj().imag for key in "abcd"})
+    assert tree.sum() == -8 and tree.clone().a == -2
+    tree[0] = ttorch.Tensor({key: 5.0 for key in tree})
+    assert tree.a == 5
+
+
+def test_sparse_and_freed_leaves():
+    sparse = ttorch.Tensor({key: torch.eye(2).to_sparse() for key in "abcd"})
+    assert (sparse * 2).clone().a.is_sparse and sparse.mul_(2).sum() == 16
+    assert not is_packed(ttorch.zeros_like(ttorch.Tensor({key: freed() for key in "abcd"})))
+
+
+def test_writing_to_a_lazy_clone_leaves_its_source_alone():
+    source = floats()
+    before = source.clone()
+    ttorch.Tensor(by_hand(torch._lazy_clone, source)).add_(1)
+    ttorch.Tensor(by_hand(torch._lazy_clone, source))[0] = floats(3)
+    assert_same(source, before)
+
+
+@pytest.mark.parametrize("operation", OPERATIONS.values(), ids=OPERATIONS)
+def test_transforms_see_every_leaf(operation):
+    tree = floats(2, 4, 3)
+    assert_same(torch.vmap(operation)(tree).a, torch.vmap(operation)(tree.a))
+    assert_same(torch.func.functionalize(operation)(tree[0].repeat(1, 1)).a, operation(tree.a[0]))
+    with forward_ad.dual_level():
+        dual = tree[0].map(forward_ad.make_dual, tree[1])
+        assert_same(
+            forward_ad.unpack_dual(operation(dual).a).tangent,
+            forward_ad.unpack_dual(operation(dual.a)).tangent,
+        )
+
+
+@pytest.mark.filterwarnings("ignore:.*jit")
+def test_tracing_records_the_leaves():
+    traced = torch.jit.trace(lambda x: (ttorch.Tensor(dict.fromkeys("abcd", x)) * 2).clone().a, torch.ones(2))
+    assert traced(torch.zeros(2)).tolist() == [0, 0]
+
+
+@pytest.mark.parametrize("base", [TorchFunctionMode, TorchDispatchMode])
+def test_modes_see_every_call(base):
+    seen = []
+
+    def record(self, func, types, args=(), kwargs=None):
+        seen.append(func)
+        return func(*args, **(kwargs or {}))
+
+    hook = "__torch_function__" if base is TorchFunctionMode else "__torch_dispatch__"
+    tree = floats()
+    with type("Mode", (base,), {hook: record})():
+        tree.clone(), tree * 2
+    assert len(seen) == 10
+
+
+def test_autocast_takes_the_general_path():
+    tree = floats()
+    with torch.autocast("cpu"):
+        assert not is_packed(tree * 2)
+
+
+def test_each_leaf_has_its_own_version():
+    result, weight = floats() * 2, torch.ones(3, requires_grad=True)
+    loss = (result.a * weight).sum()
+    result.b.add_(1)
+    loss.backward()
+    assert_same(weight.grad, result.a.sum(0))
+
+
+@pytest.mark.parametrize("write", [lambda t: t.add_(1), lambda t: t.__setitem__(0, floats(3))])
+def test_raw_writes_bump_the_version(write):
+    tree = floats()
+    loss = (tree.a * torch.ones(3, requires_grad=True)).sum()
+    write(tree)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_each_leafs_graph_is_its_own():
+    tree = floats(5000).requires_grad_()
+    result = tree.tanh()
+    result.a.sum().backward()
+    assert tree.b.grad is None
+    result.b.sum().backward()
+    assert_same(tree.b.grad, 1 - result.b.detach() ** 2, exact=False)
+
+
+@pytest.mark.parametrize("made_in_inference", [False, True])
+def test_a_leaf_opened_later_keeps_the_mode_of_its_operation(made_in_inference):
+    source = floats()
+    with torch.inference_mode(made_in_inference):
+        packed, other = source * 2, source * 3
+    with torch.inference_mode(not made_in_inference):
+        assert other.clone().a.is_inference() != made_in_inference
+        assert packed.a.is_inference() == made_in_inference
+    with pytest.raises(RuntimeError) if made_in_inference else contextlib.nullcontext():
+        other.add_(1)
+
+
+def test_zero_dimensional_leaves_promote_as_in_torch():
+    tree = ttorch.Tensor({f"k{i}": torch.ones([2] * (i % 2)).half() for i in range(10)})
+    scalar = torch.tensor(2.0, dtype=torch.float64)
+    assert_same(tree + scalar, by_hand(lambda x: x + scalar, tree))
+    counts = by_hand(lambda x: torch.full(x.shape, 100_000), tree)
+    assert_same((tree / 100) * counts, by_hand(lambda x, n: (x / 100) * n, tree, counts))
+
+
+def test_shallow_copies_of_a_packed_tree_share_leaves():
+    packed = floats() * 2
+    for shared in (packed.copy(), packed.float(), packed.to_dict(), packed.pick("a")):
+        assert shared["a"] is packed.a
+    source = floats()
+    doubled, before = source * 2, source.a.clone()
+    twin = doubled.clone()
+    source.zero_(), twin.zero_()
+    assert_same(doubled.a, before * 2)
+
+
+def test_leaves_from_a_fast_path_cannot_grow():
+    with pytest.raises(RuntimeError, match="not resizable"):
+        floats().clone().a.resize_(1000)
+
+
+def test_without_the_exchange_table_everything_takes_the_general_path():
+    run_python(
+        """
+        import pickle, torch
+        torch.Tensor.__dlpack_c_exchange_api__ = None
+        import treetensor_cy as ttorch
+        assert not ttorch.fast_paths_available()
+        tree = ttorch.Tensor({key: torch.ones(2) for key in "abcd"})
+        tree[0] = ttorch.stack([tree, tree * 2])[1, 0]
+        assert pickle.loads(pickle.dumps(tree.add_(1))).sum() == 20
+        """
+    )
+
+
+def test_importing_is_light_and_works_in_any_mode():
+    run_python(
+        """
+        import sys, torch
+        with torch.inference_mode(), torch.device("meta"):
+            import treetensor_cy as ttorch
+        assert ttorch.fast_paths_available()
+        (ttorch.Tensor({"a": 1.0, "b": 2}) * 2).add_(1).sum()
+        assert not {"torch._dynamo", "safetensors", "treetensor_cy.numpy"} & set(sys.modules)
+        """
+    )

@@ -1,0 +1,164 @@
+import copy
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import treetensor_cy as ttorch
+from treetensor_cy import NestedTensor
+
+from .helpers import assert_same, torch_calls
+
+
+def sequences():
+    return [torch.randn(length, 2) for length in (3, 1, 2)]
+
+
+def test_padding_mask_and_buffer():
+    nested = NestedTensor([[1, 2, 3], [4]], padding_value=-1)
+    assert nested.tensor.tolist() == [[1, 2, 3], [4, -1, -1]]
+    assert nested.mask.tolist() == [[True] * 3, [True, False, False]]
+    assert nested.concat.tolist() == [1, 2, 3, 4] and (len(nested), nested.shape) == (2, (2, 3))
+    assert (nested > 1).tensor.tolist() == [[False, True, True], [True, False, False]]
+    assert NestedTensor.from_tensor_mask(nested.tensor.flip(1), nested.mask.flip(1).long()).tolist() == [[3, 2, 1], [4]]
+
+
+def test_bad_items():
+    with pytest.raises(ValueError):
+        NestedTensor([])
+    with pytest.raises(ValueError, match="item 1"):
+        NestedTensor([torch.ones(1), torch.ones(1, 1)])
+    with pytest.raises(ValueError, match="rectangular"):
+        NestedTensor.from_tensor_mask(torch.ones(1, 2, 2), torch.eye(2)[None])
+
+
+@pytest.mark.parametrize("index", [slice(1, None), slice(None, None, 2), [2, 0, 2], torch.tensor([True, False, True]), slice(0, 0)])
+def test_indexing(index):
+    items = sequences()
+    assert_same(list(NestedTensor(items)[index]), [items[i] for i in torch.arange(3)[index]])
+
+
+def test_items_are_views_and_can_be_written():
+    items = sequences()
+    nested = NestedTensor(items)
+    nested[-1].zero_()
+    nested[1] = torch.ones(1, 2)
+    assert nested[2].sum() == 0 and nested[1].sum() == 2
+    assert_same(nested[:, 0], torch.stack([item[0] for item in nested]))
+    assert_same(list(nested[..., 1]), [item[:, 1] for item in nested])
+    with pytest.raises(IndexError):
+        nested[3]
+    with pytest.raises(RuntimeError, match="shapes"):
+        nested[0] = torch.ones(1, 2)
+
+
+def test_elementwise_work_is_one_kernel():
+    nested = NestedTensor(sequences())
+    assert torch_calls(lambda: torch.tanh(nested * nested)) == ["aten::mul", "aten::tanh"]
+
+
+def test_casts_and_devices():
+    nested = NestedTensor(sequences())
+    assert nested.to(torch.float64).dtype == nested.double().dtype == torch.float64
+    assert nested.to("meta").device.type == "meta" and nested.numel() == 12
+    assert torch.equal(copy.deepcopy(nested), nested) and torch.allclose(nested, nested + 1e-9)
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
+@pytest.mark.parametrize("items", [sequences(), [torch.randn(1, 3), torch.randn(2, 2)]])
+def test_torch_nested(items):
+    converted = NestedTensor(items).to_torch_nested()
+    assert converted.is_nested
+    assert_same(list(NestedTensor.from_torch_nested(converted)), items)
+
+
+def test_other_methods_go_item_by_item():
+    items = sequences()
+    nested = NestedTensor(items)
+    assert_same(list(nested.cumsum(0)), [item.cumsum(0) for item in items])
+    assert_same(nested.select(0, 0), torch.stack([item[0] for item in items]))
+    assert nested.is_signed() is True and nested.storage_offset() == [0, 6, 8]
+    assert ttorch.NestedTensorFuncWrapper([list, list])() == [[], []]
+    with pytest.raises(ValueError):
+        ttorch.NestedTensorFuncWrapper([])
+
+
+WEIGHT = torch.randn(4, 3, dtype=torch.float64)
+
+
+def random_operation(rng, ndim):
+    """The operation on a batch, and on one item."""
+    dim = rng.randrange(ndim)
+    name = rng.choice(["sum", "mean", "amax", "prod", "logsumexp", "softmax", "log_softmax", "cumsum"])
+    outer = rng.choice([dim + 1, dim - ndim])
+    return rng.choice(
+        [(lambda x: getattr(torch, name)(x, outer), lambda x: getattr(torch, name)(x, dim))] * 6
+        + [(f, f) for f in (lambda x: (2 - x).tanh() * x / WEIGHT[0], lambda x: F.linear(x, WEIGHT))]
+        + [(f, f) for f in (lambda x: torch.where(x > 0, x, 0.5), lambda x: F.layer_norm(x, (3,)))]
+    )
+
+
+@pytest.mark.parametrize("seed", range(150))
+def test_results_and_gradients_equal_the_loops(seed):
+    rng = random.Random(seed)
+    ragged = rng.randint(1, 2)
+    shapes = [[rng.randint(1, 4) for _ in range(ragged)] + [3] for _ in range(rng.randint(1, 4))]
+    items = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
+    nested = NestedTensor(items, padding_value=float("nan"))
+    on_batch, on_item = random_operation(rng, ragged + 1)
+    whole = rng.choice([torch.sum, torch.mean, torch.max, torch.std])
+    scale = torch.randn(len(items), *[1] * (ragged + 1), dtype=torch.float64)
+    actual = [*on_batch(nested * scale), whole(nested)]
+    expected = [on_item(x * s) for x, s in zip(items, scale)] + [whole(torch.cat([x.flatten() for x in items]))]
+    assert_same(actual, expected, exact=False)
+    gradients = [torch.autograd.grad(sum(r.square().sum() for r in side), items) for side in (actual, expected)]
+    assert_same(*gradients, exact=False)
+    assert torch.equal(NestedTensor.from_tensor_mask(nested.tensor, nested.mask), nested)
+    assert nested.tensor[~nested.mask].isnan().all()
+
+
+def test_empty_items():
+    nested = NestedTensor([torch.ones(0), torch.ones(2)])
+    assert nested.sum(1).tolist() == [0, 2] and nested.softmax(1).tolist() == [[], [0.5, 0.5]]
+
+
+def ragged_batch():
+    return ttorch.stack([{"n": n, "tokens": torch.full((n,), n), "s": str(n)} for n in (3, 1, 2)], ragged=True)
+
+
+@pytest.mark.parametrize(
+    "move",
+    [
+        lambda t: t[[2, 0]],
+        lambda t: t[1:],
+        lambda t: t[t.n > 1],
+        lambda t: ttorch.cat([t, t[:1]]),
+        lambda t: torch.cat([ttorch.stack([t[0], t[0]], ragged=True), t]),
+        lambda t: t.split(2)[1],
+        lambda t: t.chunk(2)[0],
+        lambda t: ttorch.stack(t.unbind(), ragged=True),
+        lambda t: t.index_select(0, torch.tensor([1])),
+        lambda t: (t * 2 - t).clone().float().to("cpu").add_(0),
+        lambda t: t * ttorch.leading(torch.ones(3)),
+    ],
+)
+def test_a_ragged_leaf_follows_its_tree(move):
+    moved = move(ragged_batch())
+    assert isinstance(moved.tokens, NestedTensor)
+    assert moved.tokens.tolist() == [[n] * int(n) for n in moved.n.tolist()]
+    assert moved.s.tolist() == [str(int(n)) for n in moved.n]
+
+
+def test_a_ragged_leaf_in_reductions_and_writes():
+    batch = ragged_batch()
+    assert batch.sum() == 20 and batch.numel() == 9 and batch.batch_size == 3
+    batch[1] = {"n": 7, "tokens": [7], "s": "7"}
+    assert batch[1].tokens.tolist() == [7]
+    before = batch.clone()
+    with pytest.raises(RuntimeError, match="tokens"):
+        batch[0] = batch[1]
+    assert batch.equal(before)
+    for across in (lambda: batch.flip(0), lambda: batch.omit("s").cumsum(0), lambda: batch.reshape(-1)):
+        with pytest.raises(RuntimeError, match="tokens"):
+            across()

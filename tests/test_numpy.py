@@ -1,0 +1,107 @@
+import pickle
+
+import numpy as np
+import pytest
+import torch
+
+import treetensor_cy as ttorch
+import treetensor_cy.numpy as tnp
+
+from .helpers import by_hand, floats, labelled
+
+
+def arrays():
+    return floats().numpy()
+
+
+def assert_arrays_equal(actual, expected):
+    assert isinstance(actual, tnp.ndarray) and list(actual) == list(expected)
+    by_hand(lambda a, b: np.testing.assert_array_equal(a, b, strict=True), actual, expected)
+
+
+def test_memory_is_shared_both_ways():
+    tree = floats()
+    tree.numpy().sub.c[0] = 5
+    tree.numpy().tensor().a.fill_(7)
+    assert tree.sub.c[0, 0] == 5 and tree.a.min() == 7
+    with pytest.raises(RuntimeError, match="at a"):
+        tree.requires_grad_().numpy()
+    assert tree.numpy(force=True).a.shape == (4, 3)
+
+
+def test_construction():
+    x = np.ones(2)
+    tree = tnp.ndarray({"x": x, "n": 1.5, "l": [1, 2], "s": ["a", "b"], "k": None})
+    assert tree.x is x and tree.n.dtype == np.float64 and tree.s == ["a", "b"]
+    assert tnp.array(tree).x is not x and tnp.asarray({"x": x}).x is x
+    assert type(tnp.array([1])) is np.ndarray and tnp.float32 is np.float32
+    assert tnp.zeros({"a": (2, 3)}).shape == {"a": (2, 3)}
+    assert tnp.array_equal(pickle.loads(pickle.dumps(tree)), tree)
+
+
+@pytest.mark.parametrize(
+    "operation",
+    [
+        np.tanh,
+        tnp.tanh,
+        lambda x: 1 - x * x,
+        lambda x: np.ones(3) + x,
+        lambda x: np.clip(x, 0, 1),
+        lambda x: np.where(x > 0, x, 0),
+        lambda x: np.stack([x, x], axis=1),
+        lambda x: np.concatenate([x, x[:1]]),
+        lambda x: np.add.reduce(x, axis=0),
+        lambda x: np.split(x, 2)[1],
+        lambda x: x.sum(0),
+        lambda x: x.astype(np.int8).T.reshape(-1),
+        lambda x: x[[2, 0], ::-1],
+        lambda x: x[0, 0] * 2,
+    ],
+)
+def test_each_leaf_gets_what_numpy_gives(operation):
+    tree = arrays()
+    assert_arrays_equal(operation(tree), by_hand(operation, tree))
+
+
+def test_whole_tree_answers():
+    tree = arrays()
+    whole = np.concatenate([leaf.ravel() for leaf in tree.leaves()])
+    assert (tree.sum(), np.max(tree), tnp.std(tree)) == (whole.sum(), whole.max(), whole.std())
+    assert (tree.size, tree.dtype, tree.batch_size) == (60, np.float32, 4)
+    assert np.allclose(tree, tree + 1e-9) and not np.array_equal(tree, tree.omit("a"))
+
+
+def test_stacking_steps():
+    steps = [{"o": np.full(2, i), "r": 0.1, "ok": True, "f": np.ones((2, 2)).T, "s": "a"} for i in range(3)]
+    batch = tnp.stack(steps)
+    assert batch.s == ["a"] * 3
+    assert_arrays_equal(batch.omit("s"), {k: np.stack([s[k] for s in steps]) for k in ("o", "r", "ok", "f")})
+
+
+def test_writes_are_all_or_nothing():
+    tree = labelled().numpy()
+    tree[0] = labelled(8).numpy()[7]
+    assert (tree.id[0], tree.meta.name[0]) == (7, "row7")
+    before = tree.copy()
+    with pytest.raises(TypeError, match="id"):
+        tree[1] = 0.5
+    with pytest.raises(TypeError, match="id"):
+        tree *= 0.5
+    assert np.array_equal(tree, before)
+    tree.tied = tree.x
+    tree += 1
+    assert tree.x[0, 0] == 8
+
+
+def test_columns_follow_or_raise():
+    tree = labelled().numpy()
+    assert tree[::-1].meta.name[0] == np.split(tree, 2)[1].meta.name[1] == "row3"
+    assert np.concatenate([tree, tree * 1]).meta.name.shape == (8,)
+    with pytest.raises(RuntimeError, match=r"meta\.name"):
+        np.flip(tree)
+
+
+def test_array_trees_as_operands_of_tensor_trees():
+    tree = floats()
+    assert ttorch.equal(tree * 1 + tree.numpy(), tree * 2)
+    assert isinstance(ttorch.stack([tree.numpy()] * 2).a, torch.Tensor)

@@ -1,0 +1,161 @@
+"""The fast paths against the general path, on random trees and random programs."""
+
+import contextlib
+import os
+import random
+
+import pytest
+import torch
+
+import treetensor_cy as ttorch
+from treetensor_cy._kernels import packing
+
+from .generators import assert_indistinguishable, fill, outcome, random_outline
+from .helpers import needs_fast_paths
+
+pytestmark = [needs_fast_paths, pytest.mark.filterwarnings("ignore::UserWarning")]
+SEEDS = range(int(os.environ.get("TREETENSOR_SEEDS", 150)))
+
+
+@pytest.fixture(autouse=True)
+def one_thread():
+    """With more, torch itself does not define which of two writes to one row wins."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
+def compare(program, seed):
+    runs = []
+    for path in (contextlib.nullcontext(), ttorch.general_path()):
+        torch.manual_seed(seed)
+        with path:
+            runs.append(program(random.Random(seed)))
+    assert_indistinguishable(*runs)
+
+
+def random_index(rng, rows):
+    reach = rows + (rng.random() < 0.15)
+    numbers = [rng.randrange(-reach, reach) for _ in range(rng.randint(1, 6))]
+    mask = [rng.random() < 0.6 for _ in range(reach)]
+    return rng.choice(
+        [
+            numbers[0],
+            numbers,
+            torch.tensor(numbers),
+            torch.tensor(numbers, dtype=torch.int32).numpy(),
+            torch.tensor(numbers * 2).view(2, -1),
+            torch.tensor(numbers * 2)[::2],
+            torch.tensor(mask),
+            mask,
+            slice(rng.choice([None, *numbers]), rng.choice([None, *numbers]), rng.randint(1, 2)),
+        ]
+    )
+
+
+def row_copies(rng):
+    outline, rows = random_outline(rng), rng.randint(1, 5)
+    samples = [fill(rng, outline) for _ in range(rng.randint(1, 4))]
+    batches = [fill(rng, outline, [rng.randint(0, 3)]) for _ in range(rng.randint(1, 4))]
+    buffer, dim = fill(rng, outline, [rows]), rng.choice([0, 0, 0, 1, -1])
+    results = [
+        outcome(lambda: ttorch.stack(samples, dim)),
+        outcome(lambda: ttorch.stack([sample.to_dict() for sample in samples] + batches[:dim])),
+        outcome(lambda: ttorch.cat(batches)),
+        outcome(lambda: ttorch.cat([buffer, buffer * 1], dim)),
+        samples[0].clone(),
+        ttorch.tensor(samples[0]),
+        *buffer.split(rng.randint(1, 3)),
+    ]
+    for _ in range(4):
+        index = random_index(rng, rows)
+        results.append(outcome(lambda index=index: buffer[index]))
+        leading = outcome(lambda index=index: torch.empty(rows)[index].shape)
+        source = fill(rng, outline, leading if isinstance(leading, torch.Size) else [])
+        source = rng.choice([source, source, source.double(), buffer[: rng.randint(1, rows)]])
+        results.append(outcome(lambda i=index, s=source: buffer.__setitem__(i, s)))
+        results.append(buffer.clone())
+    return results
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_row_copies(seed):
+    compare(row_copies, seed)
+
+
+def some_leaf(rng, tree):
+    return tree[rng.choice(tree.paths())]
+
+
+def write_through_a_view(rng, x, y):
+    leaf = some_leaf(rng, x)
+    (leaf[-1:] if leaf.ndim else leaf).fill_(1)
+
+
+def rebind(rng, x, y):
+    key = rng.choice(list(x))
+    x[key] = y[key] if rng.random() < 0.7 else x.pop(key)
+
+
+def backward(rng, x, y):
+    inputs = x.floats().detach().requires_grad_()
+    (inputs * inputs + 1).clone().sum().backward()
+    return inputs.grad
+
+
+STEPS = [
+    lambda rng, x, y: x + y,
+    lambda rng, x, y: x * rng.choice([2, 0.5, True, torch.tensor(2.0).double(), torch.tensor(2)]),
+    lambda rng, x, y: 1 - x,
+    lambda rng, x, y: x == y,
+    lambda rng, x, y: x.abs().clamp(0, 2),
+    lambda rng, x, y: x.abs().floor(),
+    lambda rng, x, y: ttorch.where(x != 1, x, y),
+    lambda rng, x, y: x.float().lerp(y.float(), 0.5),
+    lambda rng, x, y: x.to(rng.choice([torch.float32, torch.float64, torch.bool])),
+    lambda rng, x, y: x.float(),
+    lambda rng, x, y: x.clone(),
+    lambda rng, x, y: x.copy(),
+    lambda rng, x, y: x.detach(),
+    lambda rng, x, y: ttorch.stack([x, y])[[1]][0],
+    lambda rng, x, y: ttorch.zeros_like(x),
+    lambda rng, x, y: x.add_(y),
+    lambda rng, x, y: x.mul_(rng.choice([2, 0.5])),
+    lambda rng, x, y: x.copy_(y),
+    lambda rng, x, y: x.unsqueeze(0).__setitem__(0, y),
+    lambda rng, x, y: some_leaf(rng, x).requires_grad_() is None,
+    lambda rng, x, y: some_leaf(rng, x) is None,
+    lambda rng, x, y: (int(x.count_nonzero()), x.equal(y)),
+    write_through_a_view,
+    rebind,
+    backward,
+]
+
+
+def random_program(rng):
+    outline = random_outline(rng)
+    outline["plain"] = {key: [[3], torch.float32] for key in "abcd"}
+    trees, log = [fill(rng, outline), fill(rng, outline).float()], []
+    for _ in range(25):
+        step, x, y = rng.choice(STEPS), rng.choice(trees[-4:]), rng.choice(trees)
+        mode = rng.choice([torch.enable_grad] * 8 + [torch.no_grad, torch.inference_mode])
+        with mode():
+            result = outcome(lambda: step(rng, x, y))  # noqa: B023
+        # Nothing here may read a tree: that would open it.
+        is_tree = isinstance(result, ttorch.Tensor) and step is not backward
+        (trees if is_tree else log).append(result)
+    return log + trees
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_random_programs(seed):
+    compare(random_program, seed)
+
+
+def test_a_planted_fault_is_found(monkeypatch):
+    """A clone that shares its leaves with the original."""
+    monkeypatch.setattr(packing, "share", lambda call: call.run(lambda leaf: leaf))
+    with pytest.raises(AssertionError):
+        for seed in range(20):
+            compare(random_program, seed)
