@@ -10,6 +10,7 @@ import torch
 
 import treetensor_cy as ttorch
 
+from .benchmarks import programs  # noqa: F401  (registers its cases)
 from .benchmarks.cases import CASES, OURS, PEERS, prepare
 from .timing import assert_same, time_together
 

@@ -44,3 +44,8 @@ def as_plain(result):
 
 def assert_same(ours, theirs):
     torch.testing.assert_close(as_plain(ours), as_plain(theirs), rtol=1e-4, atol=1e-3)
+
+
+def falls_short(ours, hand):
+    """Under 0.95 of the hand-written code, beyond 1 µs of fixed cost."""
+    return hand < 0.95 * (ours - 1)

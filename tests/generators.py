@@ -19,7 +19,9 @@ DTYPES = [torch.float32] * 6 + [
 def random_outline(rng, depth=0):
     """Nested dicts and tuples with `(shape, dtype)` lists as leaves."""
     if depth and (depth == 3 or rng.random() < 0.7):
-        shape = [rng.choice([0, 1, 1, 2, 2, 3, 3, 3, 5]) for _ in range(rng.choice([0, 1, 1, 2, 3]))]
+        shape = [
+            rng.choice([0, 1, 1, 2, 2, 3, 3, 3, 5]) for _ in range(rng.choice([0, 1, 1, 2, 3]))
+        ]
         return [shape + [1500] * (rng.random() < 0.1), rng.choice(DTYPES)]
     if depth and rng.random() < 0.2:
         return tuple(random_outline(rng, 3) for _ in range(2))
@@ -77,7 +79,9 @@ def assert_indistinguishable(fast, general):
         for path, *leaves in zip(trees[0].paths(), trees[0].leaves(), trees[1].leaves()):
             forms = [_form(leaf, seen) for leaf, seen in zip(leaves, storages)]
             assert forms[0] == forms[1], path
-            torch.testing.assert_close(*leaves, equal_nan=True, msg=lambda m, path=path: f"{path} {m}")
+            torch.testing.assert_close(
+                *leaves, equal_nan=True, msg=lambda m, path=path: f"{path} {m}"
+            )
 
 
 def _form(leaf, storages):

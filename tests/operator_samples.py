@@ -28,12 +28,14 @@ NOT_MIRRORED = {
     "signal.": "takes no tensor",
     "sparse.": "torch.sparse is outside the mirrored modules",
     "torch.ops.": "a private operator",
+    "__rdiv__": "Python 2's name; `x / tree` calls __rtruediv__",
     "_": "private",
 }
 
 
 def is_mirrored(op):
-    return op.name.startswith("__") or not op.name.startswith(tuple(NOT_MIRRORED))
+    is_operator = op.name.startswith("__") and op.name not in NOT_MIRRORED
+    return is_operator or not op.name.startswith(tuple(NOT_MIRRORED))
 
 
 def lookup(root, name):
@@ -84,7 +86,7 @@ def fresh(value, with_grad):
 
 
 def attempt(work):
-    torch.manual_seed(0)
+    torch.default_generator.manual_seed(0)
     try:
         return work(), None
     except Exception as error:
@@ -113,20 +115,29 @@ def assert_matches(actual, expected, values_matter):
         if not torch.is_tensor(right):
             assert left == right or right != right
             continue
-        assert (left.shape, left.dtype, left.requires_grad) == (right.shape, right.dtype, right.requires_grad)
+        assert (left.shape, left.dtype, left.requires_grad) == (
+            right.shape,
+            right.dtype,
+            right.requires_grad,
+        )
         if right.layout == torch.strided:
             assert left.stride() == right.stride()
-        if values_matter:
+        if values_matter and attempt(lambda pair=(left, right): torch.equal(*pair))[0] is not True:
             torch.testing.assert_close(left, right, equal_nan=True)
 
 
 def check(op, on_trees, on_leaf, group, with_grad):
     """Returns "equal", "both raise" or None for nothing to compare; raises on a mismatch."""
     spec = group[0][1]
-    mine, theirs = ([[fresh(v, with_grad) for v in values] for values, _ in group] for _ in range(2))
+    mine, theirs = (
+        [[fresh(v, with_grad) for v in values] for values, _ in group] for _ in range(2)
+    )
     if not any(map(torch.is_tensor, mine[0])):
         return None
-    trees = [ttorch.Tensor(dict(zip(KEYS, row))) if torch.is_tensor(row[0]) else row[0] for row in zip(*mine)]
+    trees = [
+        ttorch.Tensor(dict(zip(KEYS, row))) if torch.is_tensor(row[0]) else row[0]
+        for row in zip(*mine)
+    ]
 
     def call(function, values, **extra):
         first, args, kwargs = spec.unflatten(values)
@@ -152,7 +163,9 @@ def check(op, on_trees, on_leaf, group, with_grad):
         assert_matches(leaf_of(actual, key), one, values_matter)
         assert_matches(inputs, their_inputs, values_matter)
         if with_grad and values_matter:
-            assert_matches(gradients(leaf_of(actual, key), inputs), gradients(one, their_inputs), True)
+            assert_matches(
+                gradients(leaf_of(actual, key), inputs), gradients(one, their_inputs), True
+            )
     return "equal"
 
 

@@ -64,7 +64,9 @@ def test_split():
 
 
 def test_stack_converts_raw_samples():
-    steps = [{"r": 0.5 * i, "n": i, "ok": np.bool_(i), "o": np.full(2, i), "l": [i, i]} for i in range(3)]
+    steps = [
+        {"r": 0.5 * i, "n": i, "ok": np.bool_(i), "o": np.full(2, i), "l": [i, i]} for i in range(3)
+    ]
     assert_same(ttorch.stack(steps), ttorch.stack([ttorch.Tensor(step) for step in steps]))
     assert ttorch.stack([{"r": 1}, {"r": 0.5}]).r.tolist() == [1, 0.5]
 
@@ -95,7 +97,9 @@ def test_minibatches():
     assert [batch.id.tolist() for batch in tree.minibatches(3)] == [[0, 1, 2], [3, 4, 5], [6]]
     assert len(list(tree.minibatches(3, drop_last=True))) == 2
     first, second = (
-        ttorch.cat(list(tree.minibatches(3, shuffle=True, generator=torch.Generator().manual_seed(1))))
+        ttorch.cat(
+            list(tree.minibatches(3, shuffle=True, generator=torch.Generator().manual_seed(1)))
+        )
         for _ in range(2)
     )
     assert first.equal(second) and first.id.tolist() != sorted(first.id.tolist()) == list(range(7))
@@ -193,7 +197,11 @@ def test_in_place_returns_self_and_checks_first():
     with unchanged(tree), pytest.raises(KeyError):
         tree.add_(bad.omit("a"))
     tree.last = torch.ones(4, 3).long()
-    for write in (lambda: tree.mul_(0.5), tree.sqrt_, lambda: tree.addmm_(torch.ones(4, 1), torch.ones(1, 3))):
+    for write in (
+        lambda: tree.mul_(0.5),
+        tree.sqrt_,
+        lambda: tree.addmm_(torch.ones(4, 1), torch.ones(1, 3)),
+    ):
         with unchanged(tree), pytest.raises(RuntimeError, match="last"):
             write()
     with pytest.raises(RuntimeError, match="last"):
@@ -243,7 +251,10 @@ def test_stack_union():
     samples = [{"r": 1.0, "info": {}}, {"r": 2.0, "info": {"episode": {"n": 7}, "why": "fell"}}]
     batch, present = ttorch.stack_union(samples, fill=-1)
     assert batch.info.episode.n.tolist() == [-1, 7] and batch.info.why.tolist() == [None, "fell"]
-    assert present.tolist() == {"r": [True] * 2, "info": {"episode": {"n": [False, True]}, "why": [False, True]}}
+    assert present.tolist() == {
+        "r": [True] * 2,
+        "info": {"episode": {"n": [False, True]}, "why": [False, True]},
+    }
     assert ttorch.stack_union(samples, fill=float("nan"))[0].info.episode.n[0].isnan()
     with pytest.raises(KeyError, match="info"):
         ttorch.stack_union([*samples, {"info": 1}])

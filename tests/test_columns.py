@@ -22,7 +22,9 @@ def assert_aligned(tree):
 
 
 def test_stack_makes_columns():
-    batch = ttorch.stack([{"s": "hello", "n": None, "m": None}, {"s": "hello", "n": None, "m": "x"}])
+    batch = ttorch.stack(
+        [{"s": "hello", "n": None, "m": None}, {"s": "hello", "n": None, "m": "x"}]
+    )
     assert isinstance(batch.s, Sequence) and batch.s.shape == (2,) and batch.n is None
     assert batch.s.tolist() == ["hello"] * 2 and list(batch.m) == [None, "x"]
     assert batch[0].s == "hello" and batch[0].m is None
@@ -130,7 +132,9 @@ def test_a_failed_write_leaves_the_column_alone():
 
 
 def test_constants_are_never_dropped():
-    first, second = (ttorch.Tensor({"x": torch.ones(n), "s": s}) for n, s in ((2, "hello"), (1, "b")))
+    first, second = (
+        ttorch.Tensor({"x": torch.ones(n), "s": s}) for n, s in ((2, "hello"), (1, "b"))
+    )
     assert first[0].s == "hello" and ttorch.cat([first, first]).s == "hello"
     joined = ttorch.cat([first, second])
     assert joined.s.tolist() == ["hello", "hello", "b"]

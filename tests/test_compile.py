@@ -93,5 +93,8 @@ def test_inductor_with_gradients():
         return (t.tanh() * t).sum()
 
     tree = floats().requires_grad_()
-    gradients = [torch.autograd.grad(f(tree), tree.leaves()) for f in (torch.compile(loss, fullgraph=True), loss)]
+    gradients = [
+        torch.autograd.grad(f(tree), tree.leaves())
+        for f in (torch.compile(loss, fullgraph=True), loss)
+    ]
     assert_same(*gradients, exact=False)

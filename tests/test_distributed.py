@@ -18,7 +18,9 @@ from .helpers import assert_same, labelled, torch_calls
 def tree_of(number):
     """Odd numbers give the keys in reverse order."""
     items = {f"k{i}": torch.full((2, 3), float(i + number)) for i in range(6)}
-    items.update(n=torch.tensor(number), strided=torch.full((3, 2), number + 0.5).T, empty=torch.ones(0))
+    items.update(
+        n=torch.tensor(number), strided=torch.full((3, 2), number + 0.5).T, empty=torch.ones(0)
+    )
     items.update(large=torch.full((300, 300), float(number)).T, sub={"names": [f"r{number}"] * 2})
     return ttorch.Tensor(dict(reversed(items.items())) if number % 2 else items)
 
@@ -93,7 +95,9 @@ class Model(torch.nn.Module):
 
 def data_parallel(rank):
     for unused in (False, True):
-        model = torch.nn.parallel.DistributedDataParallel(Model(unused), find_unused_parameters=unused)
+        model = torch.nn.parallel.DistributedDataParallel(
+            Model(unused), find_unused_parameters=unused
+        )
         for _ in range(2):
             model.zero_grad()
             output = model(ttorch.Tensor({"a": {"x": [1.0 + 2 * rank]}, "s": ["name"]}))
@@ -102,7 +106,15 @@ def data_parallel(rank):
             assert_same(model.module.weight.grad, torch.tensor(2.0))
 
 
-SCENARIOS = [all_reduce, broadcast, all_gather, scatter, send_and_recv, disagreements_raise_everywhere, data_parallel]
+SCENARIOS = [
+    all_reduce,
+    broadcast,
+    all_gather,
+    scatter,
+    send_and_recv,
+    disagreements_raise_everywhere,
+    data_parallel,
+]
 
 
 def run_rank(rank, folder):

@@ -35,7 +35,9 @@ def test_row_copies_call_no_operator(name):
         assert len(torch_calls(lambda: OPERATIONS[name](tree))) == 5
 
 
-@pytest.mark.parametrize("index", [1, slice(1, 3), ROWS, [0, 1], np.array([True, False, True, False])])
+@pytest.mark.parametrize(
+    "index", [1, slice(1, 3), ROWS, [0, 1], np.array([True, False, True, False])]
+)
 def test_row_writes_call_no_operator(index):
     tree, rows = floats(), floats()[index]
     for value in (rows, rows.double().numpy().to_dict()):
@@ -73,7 +75,10 @@ def test_training_updates_are_packed_under_no_grad():
     with torch.no_grad():
         assert torch_calls(lambda: average.lerp_(params, 0.1)) == ["aten::lerp_"]
         assert torch_calls(lambda: params.grad.mul_(0.5)) == ["aten::mul_"]
-        assert torch_calls(lambda: params.grad.norm(reduce=True)).count("aten::linalg_vector_norm") == 1
+        assert (
+            torch_calls(lambda: params.grad.norm(reduce=True)).count("aten::linalg_vector_norm")
+            == 1
+        )
     assert params.grad.max() == params.grad.min() == 0.5
 
 
@@ -124,7 +129,7 @@ def test_special_leaves_get_what_torch_gives(kind, operation):
 def test_a_contiguous_negated_scalar():
     tree = ttorch.Tensor({key: torch.tensor([1 + 2j]).conj().imag for key in "abcd"})
     assert tree.sum() == -8 and tree.clone().a == -2
-    tree[0] = ttorch.Tensor({key: 5.0 for key in tree})
+    tree[0] = ttorch.Tensor(dict.fromkeys(tree, 5.0))
     assert tree.a == 5
 
 
@@ -157,7 +162,9 @@ def test_transforms_see_every_leaf(operation):
 
 @pytest.mark.filterwarnings("ignore:.*jit")
 def test_tracing_records_the_leaves():
-    traced = torch.jit.trace(lambda x: (ttorch.Tensor(dict.fromkeys("abcd", x)) * 2).clone().a, torch.ones(2))
+    traced = torch.jit.trace(
+        lambda x: (ttorch.Tensor(dict.fromkeys("abcd", x)) * 2).clone().a, torch.ones(2)
+    )
     assert traced(torch.zeros(2)).tolist() == [0, 0]
 
 

@@ -39,8 +39,12 @@ def test_stored_files_still_open():
 
 def test_awkward_trees(path):
     base = torch.randn(4, 3)
-    tree = ttorch.Tensor({"a": {"b": base.T}, "a.b": base[1:], "__metadata__": base[:2], "\ud800": base[0]})
-    tree.update({"": torch._neg_view(base), "s": collections.namedtuple("State", "h c")(base, "\ud800")})
+    tree = ttorch.Tensor(
+        {"a": {"b": base.T}, "a.b": base[1:], "__metadata__": base[:2], "\ud800": base[0]}
+    )
+    tree.update(
+        {"": torch._neg_view(base), "s": collections.namedtuple("State", "h c")(base, "\ud800")}
+    )
     ttorch.save_file(tree, path)
     loaded = ttorch.load_file(path)
     assert_same(loaded, tree)
@@ -87,7 +91,16 @@ def test_mmap_reads_only_the_rows_used(path):
     assert int(pages) * os.sysconf("SC_PAGESIZE") < path.stat().st_size / 8
 
 
-@pytest.mark.parametrize("value", [object(), [object()], torch.eye(2).to_sparse(), torch.ones(1).cdouble(), collections.deque([torch.ones(1)])])
+@pytest.mark.parametrize(
+    "value",
+    [
+        object(),
+        [object()],
+        torch.eye(2).to_sparse(),
+        torch.ones(1).cdouble(),
+        collections.deque([torch.ones(1)]),
+    ],
+)
 def test_what_cannot_be_stored_leaves_the_old_file(path, value):
     with pytest.raises(TypeError, match=r"sub\.bad"):
         ttorch.save_file({"x": 1, "sub": {"bad": value}}, path)
@@ -115,7 +128,11 @@ def test_saving_keeps_links_and_permissions(path):
     link.symlink_to(path)
     path.chmod(0o640)
     ttorch.save_file(floats(), link)
-    assert link.is_symlink() and path.stat().st_mode & 0o777 == 0o640 and "sub" in ttorch.load_file(path)
+    assert (
+        link.is_symlink()
+        and path.stat().st_mode & 0o777 == 0o640
+        and "sub" in ttorch.load_file(path)
+    )
 
 
 def with_description(path, change):
@@ -131,7 +148,12 @@ def with_description(path, change):
 
 def test_truncated_foreign_and_newer_files(path):
     newer = with_description(path, lambda description, _: description.update(version=2))
-    for data, message in ((path.read_bytes()[:-1], ""), (b"", ""), (b"plain text " * 9, ""), (newer, "upgrade")):
+    for data, message in (
+        (path.read_bytes()[:-1], ""),
+        (b"", ""),
+        (b"plain text " * 9, ""),
+        (newer, "upgrade"),
+    ):
         path.write_bytes(data)
         with pytest.raises(ValueError, match=f"{path.name}.*{message}"):
             ttorch.load_file(path)
@@ -141,7 +163,21 @@ def test_truncated_foreign_and_newer_files(path):
 
 def test_damaged_headers_load_or_raise(path):
     rng, damaged, refused = random.Random(0), path.with_name("damaged"), 0
-    nonsense = [None, -1, 2**40, 10**30, 1.5, "tensor", "ragged", "", [], [2**40, 0], [-1, -2], {}, True]
+    nonsense = [
+        None,
+        -1,
+        2**40,
+        10**30,
+        1.5,
+        "tensor",
+        "ragged",
+        "",
+        [],
+        [2**40, 0],
+        [-1, -2],
+        {},
+        True,
+    ]
 
     def damage(description, header):
         node = description if rng.random() < 0.8 else header[rng.choice(["z", "ragged"])]

@@ -71,10 +71,15 @@ ENTRY_POINTS = [
     lambda x: ttorch.stack_union([x]),
     lambda x: ttorch.to_device(x, "cpu"),
     lambda x: ttorch.Tensor().update(x),
-    lambda x: ttorch.Tensor({key: 1.0 for key in x}) + x,
+    lambda x: ttorch.Tensor(dict.fromkeys(x, 1.0)) + x,
 ]
 TREE_ONLY = [repr, copy.copy, copy.deepcopy, pickle.dumps, lambda t: t[0], lambda t: t.mul_(2)]
-TREE_ONLY += [lambda t: t.omit(), lambda t: t.flatten_keys(), lambda t: t.summary(), lambda t: t.shape]
+TREE_ONLY += [
+    lambda t: t.omit(),
+    lambda t: t.flatten_keys(),
+    lambda t: t.summary(),
+    lambda t: t.shape,
+]
 
 
 @pytest.mark.parametrize(

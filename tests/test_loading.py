@@ -52,7 +52,9 @@ def test_batches_from_workers_hold_few_descriptors(method):
     tree.update({f"small{i}": torch.randn(40, 3) for i in range(30)})
     tree.update({f"large{i}": torch.randn(40, 3000) for i in range(20)})
     tree.ragged = ttorch.NestedTensor([torch.ones(n) for n in range(40)])
-    loader = DataLoader(ttorch.Dataset(tree), batch_size=2, num_workers=2, multiprocessing_context=method)
+    loader = DataLoader(
+        ttorch.Dataset(tree), batch_size=2, num_workers=2, multiprocessing_context=method
+    )
     started = iter(loader)
     before = len(os.listdir("/proc/self/fd"))
     batches = list(started)

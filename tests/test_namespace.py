@@ -26,7 +26,11 @@ def test_every_tensor_function_is_mirrored():
     for source, functions in torch.overrides.get_overridable_functions().items():
         for name in dir(source) if source in spaces else ():
             function = getattr(source, name)
-            if not name.startswith(("_", "sym_")) and inspect.isroutine(function) and function in functions:
+            if (
+                not name.startswith(("_", "sym_"))
+                and inspect.isroutine(function)
+                and function in functions
+            ):
                 wrapper = getattr(spaces[source], name)
                 assert wrapper is not function, name
                 assert (wrapper.__name__, wrapper.__doc__) == (name, function.__doc__)
@@ -89,7 +93,9 @@ def test_operators(dunder, function, name, reflected):
     left, right = ((floats(3, 3).abs() * 3 + 1) for _ in range(2))
     if name.startswith("bitwise"):
         left, right = left.long(), right.long()
-    operands = [left] if dunder in ("__neg__", "__pos__", "__abs__", "__invert__") else [left, right]
+    operands = (
+        [left] if dunder in ("__neg__", "__pos__", "__abs__", "__invert__") else [left, right]
+    )
     expected = by_hand(function, *(tree.clone() for tree in operands[:: -1 if reflected else 1]))
     result = getattr(left, dunder)(*operands[1:])
     assert_same(result, expected, exact=False)
@@ -108,7 +114,11 @@ def test_a_leaf_applies_to_the_subtree_that_it_faces():
     assert_same((tree * scales).sub, tree.sub * 3)
     assert_same(scales * tree, tree * scales)
     row = torch.ones(1, 2)
-    assert (ttorch.Tensor({"x": row}) + row).x.shape == (row + ttorch.Tensor({"x": row})).x.shape == (1, 2)
+    assert (
+        (ttorch.Tensor({"x": row}) + row).x.shape
+        == (row + ttorch.Tensor({"x": row})).x.shape
+        == (1, 2)
+    )
 
 
 def test_other_differences_of_structure_raise():
@@ -127,7 +137,7 @@ def test_leading():
         torch.mul(tree, ttorch.leading(mask)),
         tree.masked_fill(ttorch.leading(~mask), 0),
         tree.clone().mul_(ttorch.leading(mask)),
-        tree.mul(other=ttorch.leading({key: mask for key in tree})),
+        tree.mul(other=ttorch.leading(dict.fromkeys(tree, mask))),
     ]
     for result in results:
         assert result[0].min() == 1 and result[1].max() == 0 and result.shape == tree.shape
@@ -158,7 +168,10 @@ def test_out():
 def test_casts():
     tree = ttorch.Tensor({"x": [1.5], "n": [1], "ok": [True], "pair": (torch.ones(1), 2), "s": "s"})
     assert tree.float().dtype == torch.float32 and tree.float().x is tree.x
-    for halved in (tree.to(torch.half, floats_only=True), tree.to("cpu", torch.half, floats_only=True)):
+    for halved in (
+        tree.to(torch.half, floats_only=True),
+        tree.to("cpu", torch.half, floats_only=True),
+    ):
         assert [halved[k].dtype for k in ("x", "n", "ok")] == [torch.half, torch.int64, torch.bool]
     assert tree.to(tree.n).dtype == torch.int64 and tree.to("meta").device.type == "meta"
     assert tree.cpu().x is tree.x and tree.to("cpu", copy=True).x is not tree.x
@@ -167,7 +180,12 @@ def test_casts():
 
 @pytest.mark.parametrize(
     "draw",
-    [torch.randn_like, lambda x: x.clone().normal_(), lambda x: F.dropout(x), lambda x: torch.poisson(x.abs())],
+    [
+        torch.randn_like,
+        lambda x: x.clone().normal_(),
+        lambda x: F.dropout(x),
+        lambda x: torch.poisson(x.abs()),
+    ],
 )
 def test_random_operations_draw_as_the_loop_does(draw):
     tree = floats()

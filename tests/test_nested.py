@@ -21,7 +21,9 @@ def test_padding_mask_and_buffer():
     assert nested.mask.tolist() == [[True] * 3, [True, False, False]]
     assert nested.concat.tolist() == [1, 2, 3, 4] and (len(nested), nested.shape) == (2, (2, 3))
     assert (nested > 1).tensor.tolist() == [[False, True, True], [True, False, False]]
-    assert NestedTensor.from_tensor_mask(nested.tensor.flip(1), nested.mask.flip(1).long()).tolist() == [[3, 2, 1], [4]]
+    assert NestedTensor.from_tensor_mask(
+        nested.tensor.flip(1), nested.mask.flip(1).long()
+    ).tolist() == [[3, 2, 1], [4]]
 
 
 def test_bad_items():
@@ -33,7 +35,16 @@ def test_bad_items():
         NestedTensor.from_tensor_mask(torch.ones(1, 2, 2), torch.eye(2)[None])
 
 
-@pytest.mark.parametrize("index", [slice(1, None), slice(None, None, 2), [2, 0, 2], torch.tensor([True, False, True]), slice(0, 0)])
+@pytest.mark.parametrize(
+    "index",
+    [
+        slice(1, None),
+        slice(None, None, 2),
+        [2, 0, 2],
+        torch.tensor([True, False, True]),
+        slice(0, 0),
+    ],
+)
 def test_indexing(index):
     items = sequences()
     assert_same(list(NestedTensor(items)[index]), [items[i] for i in torch.arange(3)[index]])
@@ -90,11 +101,16 @@ WEIGHT = torch.randn(4, 3, dtype=torch.float64)
 def random_operation(rng, ndim):
     """The operation on a batch, and on one item."""
     dim = rng.randrange(ndim)
-    name = rng.choice(["sum", "mean", "amax", "prod", "logsumexp", "softmax", "log_softmax", "cumsum"])
+    name = rng.choice(
+        ["sum", "mean", "amax", "prod", "logsumexp", "softmax", "log_softmax", "cumsum"]
+    )
     outer = rng.choice([dim + 1, dim - ndim])
     return rng.choice(
         [(lambda x: getattr(torch, name)(x, outer), lambda x: getattr(torch, name)(x, dim))] * 6
-        + [(f, f) for f in (lambda x: (2 - x).tanh() * x / WEIGHT[0], lambda x: F.linear(x, WEIGHT))]
+        + [
+            (f, f)
+            for f in (lambda x: (2 - x).tanh() * x / WEIGHT[0], lambda x: F.linear(x, WEIGHT))
+        ]
         + [(f, f) for f in (lambda x: torch.where(x > 0, x, 0.5), lambda x: F.layer_norm(x, (3,)))]
     )
 
@@ -110,9 +126,14 @@ def test_results_and_gradients_equal_the_loops(seed):
     whole = rng.choice([torch.sum, torch.mean, torch.max, torch.std])
     scale = torch.randn(len(items), *[1] * (ragged + 1), dtype=torch.float64)
     actual = [*on_batch(nested * scale), whole(nested)]
-    expected = [on_item(x * s) for x, s in zip(items, scale)] + [whole(torch.cat([x.flatten() for x in items]))]
+    expected = [on_item(x * s) for x, s in zip(items, scale)] + [
+        whole(torch.cat([x.flatten() for x in items]))
+    ]
     assert_same(actual, expected, exact=False)
-    gradients = [torch.autograd.grad(sum(r.square().sum() for r in side), items) for side in (actual, expected)]
+    gradients = [
+        torch.autograd.grad(sum(r.square().sum() for r in side), items)
+        for side in (actual, expected)
+    ]
     assert_same(*gradients, exact=False)
     assert torch.equal(NestedTensor.from_tensor_mask(nested.tensor, nested.mask), nested)
     assert nested.tensor[~nested.mask].isnan().all()
@@ -124,7 +145,9 @@ def test_empty_items():
 
 
 def ragged_batch():
-    return ttorch.stack([{"n": n, "tokens": torch.full((n,), n), "s": str(n)} for n in (3, 1, 2)], ragged=True)
+    return ttorch.stack(
+        [{"n": n, "tokens": torch.full((n,), n), "s": str(n)} for n in (3, 1, 2)], ragged=True
+    )
 
 
 @pytest.mark.parametrize(
@@ -159,6 +182,10 @@ def test_a_ragged_leaf_in_reductions_and_writes():
     with pytest.raises(RuntimeError, match="tokens"):
         batch[0] = batch[1]
     assert batch.equal(before)
-    for across in (lambda: batch.flip(0), lambda: batch.omit("s").cumsum(0), lambda: batch.reshape(-1)):
+    for across in (
+        lambda: batch.flip(0),
+        lambda: batch.omit("s").cumsum(0),
+        lambda: batch.reshape(-1),
+    ):
         with pytest.raises(RuntimeError, match="tokens"):
             across()

@@ -72,10 +72,15 @@ def test_whole_tree_answers():
 
 
 def test_stacking_steps():
-    steps = [{"o": np.full(2, i), "r": 0.1, "ok": True, "f": np.ones((2, 2)).T, "s": "a"} for i in range(3)]
+    steps = [
+        {"o": np.full(2, i), "r": 0.1, "ok": True, "f": np.ones((2, 2)).T, "s": "a"}
+        for i in range(3)
+    ]
     batch = tnp.stack(steps)
     assert batch.s == ["a"] * 3
-    assert_arrays_equal(batch.omit("s"), {k: np.stack([s[k] for s in steps]) for k in ("o", "r", "ok", "f")})
+    assert_arrays_equal(
+        batch.omit("s"), {k: np.stack([s[k] for s in steps]) for k in ("o", "r", "ok", "f")}
+    )
 
 
 def test_writes_are_all_or_nothing():

@@ -79,7 +79,9 @@ def test_a_newer_pickle_is_refused():
 
 
 @needs_fast_paths
-@pytest.mark.parametrize("layout", [[12, 1, 10**15], [12, 2, 2**32, 2**32], [99, 0], [12, 9], [12, 1, -1], [12, 0]])
+@pytest.mark.parametrize(
+    "layout", [[12, 1, 10**15], [12, 2, 2**32, 2**32], [99, 0], [12, 9], [12, 1, -1], [12, 0]]
+)
 def test_a_damaged_layout_is_refused(layout):
     restore, (version, skeleton, objects, _, data, blocks) = floats().__reduce_ex__(4)
     with pytest.raises(ValueError):

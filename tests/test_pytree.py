@@ -43,7 +43,10 @@ def test_agrees_with_torch(seed):
     assert leaves == their_leaves == pytree.tree_leaves(tree, is_leaf)
     assert (spec.num_leaves, spec.num_nodes) == (their_spec.num_leaves, their_spec.num_nodes)
     assert repr(pytree.tree_unflatten(iter(leaves), spec)) == repr(tree)
-    assert pytree.tree_flatten_with_path(tree, is_leaf)[0] == reference.tree_flatten_with_path(tree, is_leaf)[0]
+    assert (
+        pytree.tree_flatten_with_path(tree, is_leaf)[0]
+        == reference.tree_flatten_with_path(tree, is_leaf)[0]
+    )
     for call in (
         lambda module: module.tree_map(lambda *xs: xs, tree, tree, is_leaf=is_leaf),
         lambda module: module.tree_map(lambda *xs: xs, tree, tree, tree),
@@ -97,7 +100,9 @@ def test_registered_types_are_nodes_everywhere():
         def __init__(self, content, label):
             self.content, self.label = content, label
 
-    pytree.register_pytree_node(Box, lambda b: ([b.content], b.label), lambda c, label: Box(*c, label))
+    pytree.register_pytree_node(
+        Box, lambda b: ([b.content], b.label), lambda c, label: Box(*c, label)
+    )
     assert pytree.tree_map(abs, Box(-1, "x")).content == 1
     tree = ttorch.Tensor({"box": Box([1.0], "x")})
     assert (tree + tree).box.content == 2 and ttorch.stack([tree] * 2).box.label == "x"

@@ -22,12 +22,18 @@ def joined(tree):
 
 
 @pytest.mark.parametrize("name", NAMES)
-@pytest.mark.parametrize("extra", [None, torch.tensor([1, 2]), torch.ones(2).double(), torch.ones(300_000).half()])
+@pytest.mark.parametrize(
+    "extra", [None, torch.tensor([1, 2]), torch.ones(2).double(), torch.ones(300_000).half()]
+)
 def test_the_value_is_that_of_the_concatenation(name, extra):
     tree = awkward()
     tree.extra = extra
     expected = getattr(torch, name)(joined(tree))
-    for result in (getattr(tree, name)(), getattr(torch, name)(tree), getattr(ttorch, name)(tree * 1)):
+    for result in (
+        getattr(tree, name)(),
+        getattr(torch, name)(tree),
+        getattr(ttorch, name)(tree * 1),
+    ):
         torch.testing.assert_close(result, expected, rtol=1e-4, atol=1e-6)
 
 
@@ -105,4 +111,6 @@ def test_large_leaves_are_not_copied(name, dtype):
     tree.big = torch.ones(2000, 4000, dtype=dtype).T
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         getattr(tree, name)(reduce=True)
-    assert max(event.self_cpu_memory_usage for event in profile.function_events) < tree.big.nbytes / 4
+    assert (
+        max(event.self_cpu_memory_usage for event in profile.function_events) < tree.big.nbytes / 4
+    )

@@ -34,7 +34,12 @@ def test_raw_views_share_and_keep_the_memory():
 
 @pytest.mark.parametrize(
     "leaf",
-    [torch.ones(2, 2).T, torch.ones(1, device="meta"), torch._neg_view(torch.ones(1)), torch.eye(2).to_sparse()],
+    [
+        torch.ones(2, 2).T,
+        torch.ones(1, device="meta"),
+        torch._neg_view(torch.ones(1)),
+        torch.eye(2).to_sparse(),
+    ],
 )
 def test_raw_views_refuse(leaf):
     for raw in (ttorch.as_raw, ttorch.as_raw_mut):
@@ -44,8 +49,15 @@ def test_raw_views_refuse(leaf):
 
 def test_promotion():
     tree = ttorch.Tensor({"a": torch.ones(1).half(), "b": torch.ones(1).bfloat16(), "n": [1]})
-    assert ttorch.common_dtype(tree) == torch.float32 and ttorch.common_dtype(tree.omit("b")) == torch.half
-    assert ttorch.result_type(tree, 1.0) == {"a": torch.half, "b": torch.bfloat16, "n": torch.float32}
+    assert (
+        ttorch.common_dtype(tree) == torch.float32
+        and ttorch.common_dtype(tree.omit("b")) == torch.half
+    )
+    assert ttorch.result_type(tree, 1.0) == {
+        "a": torch.half,
+        "b": torch.bfloat16,
+        "n": torch.float32,
+    }
     assert ttorch.result_type(tree.n, tree.a) == torch.half
 
 
@@ -54,4 +66,6 @@ def test_a_users_own_cython_kernel(tmp_path):
     shutil.copytree(ROOT / "examples" / "cython_kernel", tmp_path, dirs_exist_ok=True)
     done = subprocess.run([sys.executable, "run.py"], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert done.stdout.splitlines()[-1] == "replaced 2: {'a': [1.0, 0.0], 'b': {'c': [0.0], 'n': [3]}}"
+    assert (
+        done.stdout.splitlines()[-1] == "replaced 2: {'a': [1.0, 0.0], 'b': {'c': [0.0], 'n': [3]}}"
+    )

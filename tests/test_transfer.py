@@ -17,7 +17,11 @@ def mixed():
 @needs_fast_paths
 @pytest.mark.parametrize(
     "stage",
-    [lambda leaves: transfer.upload(leaves, torch.device("cpu"), True), transfer.download, transfer.pin],
+    [
+        lambda leaves: transfer.upload(leaves, torch.device("cpu"), True),
+        transfer.download,
+        transfer.pin,
+    ],
 )
 def test_staging_on_the_cpu(stage, monkeypatch):
     monkeypatch.setattr(transfer, "STAGED_DEVICE_TYPES", {"cpu"})
@@ -74,7 +78,9 @@ def test_transfers_on_a_busy_stream():
 def test_work_on_the_gpu():
     x, y = floats().cuda(), floats().cuda()
     assert torch_calls(lambda: x + y) == ["aten::_foreach_add"]
-    assert_same((x - y) / (y.abs() + 1), by_hand(lambda a, b: (a - b) / (b.abs() + 1), x, y), exact=False)
+    assert_same(
+        (x - y) / (y.abs() + 1), by_hand(lambda a, b: (a - b) / (b.abs() + 1), x, y), exact=False
+    )
     expected = x.clone()
     by_hand(lambda a, b: a.__setitem__(1, b[0]), expected, y)
     x[1] = y[0].cpu()

@@ -11,7 +11,9 @@ from .helpers import assert_same, floats
 
 def test_vmap_grad_and_jacrev():
     tree = floats()
-    assert_same(torch.vmap(lambda row: row * row.sum())(tree)[1], tree[1] * tree[1].sum(), exact=False)
+    assert_same(
+        torch.vmap(lambda row: row * row.sum())(tree)[1], tree[1] * tree[1].sum(), exact=False
+    )
     assert_same(torch.func.grad(lambda t: t.square().sum())(tree), tree * 2)
     jacobian = torch.func.jacrev(lambda t: t.a * t.b)(tree[0])
     assert isinstance(jacobian, ttorch.Tensor)
@@ -80,5 +82,7 @@ def test_lightning_moves_a_tree():
 
 def test_accelerate_moves_a_tree():
     utilities = pytest.importorskip("accelerate.utils")
-    moved = utilities.send_to_device(ttorch.Tensor({"x": [1], "s": ["a"]}), "meta", non_blocking=True)
+    moved = utilities.send_to_device(
+        ttorch.Tensor({"x": [1], "s": ["a"]}), "meta", non_blocking=True
+    )
     assert isinstance(moved, ttorch.Tensor) and moved.x.is_meta and moved.s == ["a"]

@@ -72,7 +72,11 @@ def test_tensors_stay_as_they_are(convert):
     class Special(torch.Tensor):
         pass
 
-    for leaf in (torch.ones(1), torch.nn.Parameter(torch.ones(1)), torch.ones(1).as_subclass(Special)):
+    for leaf in (
+        torch.ones(1),
+        torch.nn.Parameter(torch.ones(1)),
+        torch.ones(1).as_subclass(Special),
+    ):
         assert convert(leaf) is leaf
 
 
@@ -166,7 +170,9 @@ def test_mapping_interface_and_paths():
     tree = ttorch.Tensor({"a": {"b": 1}, "x.y": 2, "s": (torch.ones(1), {"k": 3})})
     assert isinstance(tree, MutableMapping) and len(tree) == 3
     assert list(tree) == ["a", "x.y", "s"] == list(reversed(tree))[::-1]
-    assert ("a", "b") in tree and "a.b" not in tree and ("a", "b", "c") not in tree and 0 not in tree
+    assert (
+        ("a", "b") in tree and "a.b" not in tree and ("a", "b", "c") not in tree and 0 not in tree
+    )
     assert tree["x.y"] == 2 and tree.get(("a", "b")) == 1 and tree.get(("a", "z"), 5) == 5
     assert tree["s", 1, "k"] == 3
     tree["new", "deep", "leaf"] = 4
@@ -263,7 +269,13 @@ def test_copies():
 
 def test_subclasses_keep_their_type():
     batch = Batch(floats())
-    results = batch.doubled(), batch[0], ttorch.stack([batch] * 2), batch.split(2)[0], batch.pick("a")
+    results = (
+        batch.doubled(),
+        batch[0],
+        ttorch.stack([batch] * 2),
+        batch.split(2)[0],
+        batch.pick("a"),
+    )
     assert {type(result) for result in results} == {Batch}
     assert type(batch.doubled().sub) is ttorch.Tensor
     assert Batch({"mean": 1}).mean == 1

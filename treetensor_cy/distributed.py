@@ -55,7 +55,9 @@ class _Parcel:
                 raise TypeError(f"the ragged leaf at {errors.format_path(path)} has no fixed shape")
             if not isinstance(leaf, torch.Tensor):
                 self.objects.append(position)
-                self.facts.append(f"{path}: {tuple(leaf.shape) if isinstance(leaf, Column) else ()}")
+                self.facts.append(
+                    f"{path}: {tuple(leaf.shape) if isinstance(leaf, Column) else ()}"
+                )
                 continue
             first = first_at.setdefault(identity(leaf), position) if ties_travel_once else position
             tie = f" tied to {paths[first]}" if first != position else ""
@@ -197,17 +199,23 @@ def all_gather(tree_list: Any, tree: Any = None, group: Any = None) -> Any:
         dist.all_gather_object(values, parcel.values(), group)
     trees = [parcel.with_values(leaves, mine) for leaves, mine in zip(gathered, values)]
     for rank, place in enumerate(tree_list or ()):
-        tree_list[rank] = Tensor.copy_(place, trees[rank]) if native.is_tree(place) else trees[rank]  # type: ignore[attr-defined]
+        tree_list[rank] = Tensor.copy_(place, trees[rank]) if native.is_tree(place) else trees[rank]
     return trees if tree_list is None else tree_list
 
 
 @torch.no_grad()
-def scatter(tree: Any, scatter_list: Sequence[Any] | None = None, src: int = 0, group: Any = None) -> Any:
+def scatter(
+    tree: Any, scatter_list: list[Any] | None = None, src: int = 0, group: Any = None
+) -> Any:
     """Overwrite each rank's tree with its own of rank `src`'s `scatter_list`. Returns the tree."""
     if isinstance(tree, torch.Tensor) or _is_outside(group):
-        return dist.scatter(tree, scatter_list, src, group) if isinstance(tree, torch.Tensor) else tree  # type: ignore[arg-type]
+        return (
+            dist.scatter(tree, scatter_list, src, group) if isinstance(tree, torch.Tensor) else tree
+        )
     parcel, is_source = _Parcel(tree, ties_travel_once=False), dist.get_rank() == src
-    parts = [_Parcel(part, ties_travel_once=False) for part in scatter_list or ()] if is_source else []
+    parts = (
+        [_Parcel(part, ties_travel_once=False) for part in scatter_list or ()] if is_source else []
+    )
     problems = [
         f"{fact} in tree {number} of scatter_list"
         for number, part in enumerate(parts)

@@ -63,7 +63,9 @@ def flatten(tree, leaves=None):
 
 
 def unflatten(tree, leaves):
-    return {k: unflatten(v, leaves) if isinstance(v, dict) else next(leaves) for k, v in tree.items()}
+    return {
+        k: unflatten(v, leaves) if isinstance(v, dict) else next(leaves) for k, v in tree.items()
+    }
 
 
 def foreach(kernel, *trees):

@@ -301,7 +301,9 @@ def map_two(lib):
 @case("io", "collate 48 dicts", 2.5)
 def collate(lib):
     samples = [data.step() for _ in range(48)]
-    return lib.choose(ours=lambda: read(ttorch.collate(samples)), hand=lambda: default_collate(samples))
+    return lib.choose(
+        ours=lambda: read(ttorch.collate(samples)), hand=lambda: default_collate(samples)
+    )
 
 
 @case("io", "pickle a step and back", 5)

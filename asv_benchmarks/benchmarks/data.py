@@ -13,7 +13,11 @@ def step(*rows):
         return torch.randint(0, 9, rows + shape)
 
     def observation():
-        return {"joints": floats(24), "lidar": floats(96), "imu": {"acc": floats(3), "gyro": floats(3)}}
+        return {
+            "joints": floats(24),
+            "lidar": floats(96),
+            "imu": {"acc": floats(3), "gyro": floats(3)},
+        }
 
     return {
         "obs": observation(),

@@ -250,7 +250,8 @@ cdef class Call:
     def run_at(self, target, list positions not None):
         """Call `target` once, with a list of leaves in place of each operand."""
         cdef list values = list(self.values)
-        self.fill(values, [[[(<object>column)[i] for i in positions]] for column in self.columns], 0)
+        lists = [[[(<object>column)[i] for i in positions]] for column in self.columns]
+        self.fill(values, lists, 0)
         return self.invoke(target, values)
 
     def set_argument(self, Py_ssize_t argument, value):

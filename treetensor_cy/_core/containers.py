@@ -39,6 +39,9 @@ class TensorLike:
         """One tensor over all of the leaf's elements, in any arrangement."""
         raise NotImplementedError
 
+    def clone(self) -> Any:
+        return self.call_method("clone")
+
     def call_method(self, name: str, *args: Any, **kwargs: Any) -> Any:
         """Do what the tree's method `name` does to its other leaves."""
         raise NotImplementedError

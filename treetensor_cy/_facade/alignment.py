@@ -67,7 +67,9 @@ def _dims_used(op: Op, args: Sequence[Any], kwargs: Kwargs) -> list[int]:
         return []
     index, dims = names.dim_parameter(op.name)
     dims = kwargs.get("dim", kwargs.get("axis", args[index] if 0 <= index < len(args) else dims))
-    return [dim for dim in (dims if isinstance(dims, (list, tuple)) else [dims]) if type(dim) is int]
+    return [
+        dim for dim in (dims if isinstance(dims, (list, tuple)) else [dims]) if type(dim) is int
+    ]
 
 
 def carry(op: Op, engine: Engine, call: Call, carried: list[int], elementwise: bool) -> None:
@@ -101,7 +103,7 @@ def refuse_mixing(op: Op, call: Call, carried: list[int]) -> None:
 
 
 def _is_alias(engine: Engine, leaf: Any, result: Any) -> bool:
-    return engine is native and torch._C._is_alias_of(leaf, result)
+    return engine is native and torch._C._is_alias_of(leaf, result)  # type: ignore[attr-defined]
 
 
 def _row_numbers(numbers: np.ndarray, leaf: torch.Tensor, dense: bool) -> torch.Tensor:
@@ -113,7 +115,8 @@ def _row_numbers(numbers: np.ndarray, leaf: torch.Tensor, dense: bool) -> torch.
 def _leading(moved: torch.Tensor, rank: int) -> torch.Tensor:
     if 0 in moved.shape[rank:]:
         return moved.new_empty(moved.shape[:rank])
-    return moved[(..., *[0] * (moved.ndim - rank))]
+    index: Any = (..., *[0] * (moved.ndim - rank))
+    return moved[index]
 
 
 def _rank_of_rows(moved: torch.Tensor, features: torch.Size, rank: int) -> int:
@@ -157,7 +160,9 @@ def moved_slots(op: Op, call: Call, position: int, slots: list[np.ndarray], targ
         seen.add(shapes)
         if any(leaf.shape[: n.ndim] != n.shape for leaf, n in zip(leaves, slots)):
             raise misaligned(op, call, position)
-        probes = [_row_numbers(n, leaf, op.name.startswith("view")) for n, leaf in zip(slots, leaves)]
+        probes = [
+            _row_numbers(n, leaf, op.name.startswith("view")) for n, leaf in zip(slots, leaves)
+        ]
         moved = invoke(target, *call.arguments(i, probes + leaves[len(slots) :]))
         trials.append((moved, leaves[0].shape[rank:]))
     if not trials:
@@ -207,9 +212,9 @@ def join_values(op: Op, call: Call, position: int, on_first_dim: bool) -> Any:
     if stacking and constants and on_first_dim:
         return from_array(np.fromiter(values, dtype=object))
     arrays = [to_cells(value) for value in values]
-    if on_first_dim and len({array.shape[0 if stacking else 1 :] for array in arrays}) == 1:
-        if stacking or all(array.ndim > 0 for array in arrays):
-            return from_array((np.stack if stacking else np.concatenate)(arrays))
+    alike = len({array.shape[0 if stacking else 1 :] for array in arrays}) == 1
+    if on_first_dim and alike and (stacking or all(array.ndim > 0 for array in arrays)):
+        return from_array((np.stack if stacking else np.concatenate)(arrays))
     if stacking and on_first_dim:
         # Lists of strings of different lengths: each row keeps its own.
         rows = (value.tolist() if isinstance(value, Column) else value for value in values)

@@ -44,8 +44,10 @@ def _as_source(value: Any, leaf: torch.Tensor) -> torch.Tensor:
         if not isinstance(value, torch.Tensor):
             raise TypeError(f"cannot write {type(value).__name__} into a tensor")
         kind = value.dtype
-    if kind.is_complex and not leaf.is_complex() or (
-        kind.is_floating_point and not (leaf.is_floating_point() or leaf.is_complex())
+    if (
+        kind.is_complex
+        and not leaf.is_complex()
+        or (kind.is_floating_point and not (leaf.is_floating_point() or leaf.is_complex()))
     ):
         raise TypeError(f"writing {kind} into {leaf.dtype} would lose data; convert it first")
     if not isinstance(value, torch.Tensor):
@@ -164,7 +166,11 @@ def _given_directly(engine: Engine, value: Any, path: errors.Path) -> bool:
 
 def set_rows(tree: Any, index: Any, value: Any) -> None:
     engine = current()
-    if type(value) is not dict and not engine.is_tree(value) and engine.kind(to_leaf(value)) not in (TENSOR, NUMBER):
+    if (
+        type(value) is not dict
+        and not engine.is_tree(value)
+        and engine.kind(to_leaf(value)) not in (TENSOR, NUMBER)
+    ):
         raise TypeError(f"rows take a tree, a dict or a number, got {type(value).__name__}")
     call = engine.bind((tree, index, value), {})
     if call.grown:

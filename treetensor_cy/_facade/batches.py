@@ -36,7 +36,8 @@ def batch_size(tree: Any) -> int:
     if not found:
         raise ValueError("a tree with no tensors has no batch size")
     if found[0] is None or any(size != found[0] for size in found):
-        all_paths, by_size = structure.paths(), {}
+        all_paths = structure.paths()
+        by_size: dict[int | None, list[errors.Path]] = {}
         for position, size in sizes.items():
             by_size.setdefault(size, []).append(all_paths[position])
         listed = [

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import numbers
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -15,8 +15,16 @@ from .convert import to_leaf
 from .engine import Engine, current
 from .tree import Tree, yield_to_keys
 
+if TYPE_CHECKING:
+    from .generated_members import GeneratedMembers
 
-class Tensor(Tree):
+    class _Base(GeneratedMembers, Tree): ...
+
+else:
+    _Base = Tree
+
+
+class Tensor(_Base):
     """A tree of tensors that behaves like one tensor.
 
     Builds new nodes and shares the tensors. Given no tree, it returns a `torch.Tensor`.
@@ -94,7 +102,7 @@ class Values(Tree):
     """A tree of Python values. `==` gives one bool; a single value is compared with each leaf."""
 
     __slots__ = ()
-    __hash__ = None  # type: ignore[assignment]
+    __hash__ = None
     _rules = VALUE_RULES
 
     def __eq__(self, other: object) -> bool:

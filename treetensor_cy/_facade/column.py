@@ -76,7 +76,7 @@ class Store:
         self.cells.array[slots.ravel()] = values.ravel()
 
 
-class Column(RowData, Sequence):  # type: ignore[type-arg]
+class Column(RowData, Sequence):
     """Strings or other objects, one per row. Operations that move rows move these in step.
 
     >>> Column(["a", "b", "c"])[[2, 0]]

@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 
-from .._core import errors
 from .._core.containers import ARRAY, NUMBER, TENSOR, leaf_kind
 from .column import Column
-from .engine import Engine
 
 NUMERIC_KINDS = "biufc"
 
@@ -21,9 +18,11 @@ def from_numpy(array: np.ndarray) -> torch.Tensor:
     if isinstance(array, np.ma.MaskedArray):
         raise TypeError("a masked array would lose its mask; use array.filled(value)")
     shareable = array.flags.writeable and array.flags.aligned and array.dtype.isnative
-    if not shareable or (
-        not array.flags.c_contiguous or 1 in array.shape
-    ) and any(stride < 0 or stride % array.itemsize for stride in array.strides):
+    if (
+        not shareable
+        or (not array.flags.c_contiguous or 1 in array.shape)
+        and any(stride < 0 or stride % array.itemsize for stride in array.strides)
+    ):
         array = np.array(array, dtype=array.dtype.newbyteorder("="), order="C")
     return torch.from_numpy(array)
 

@@ -73,7 +73,9 @@ def summary(tree: Any) -> str:
     widths = [max(len(row[column]) for row in rows) for column in range(5)]
     return Table(
         "\n".join(
-            "  ".join([*(cell.ljust(n) for cell, n in zip(row[:4], widths)), row[4].rjust(widths[4])])
+            "  ".join(
+                [*(cell.ljust(n) for cell, n in zip(row[:4], widths)), row[4].rjust(widths[4])]
+            )
             for row in rows
         )
     )
@@ -92,8 +94,11 @@ def _html_node(label: str, node: Any, budget: list[int]) -> str:
     if not isinstance(node, Node):
         shape, dtype, device, _ = _facts(node)
         note = " ".join(fact for fact in (shape, dtype, device) if fact != "-")
-        return _details(label, note, f'<pre style="margin:0">{html.escape(repr(node))}</pre>', False)
-    items, parts = native.children(node), []
+        return _details(
+            label, note, f'<pre style="margin:0">{html.escape(repr(node))}</pre>', False
+        )
+    items = native.children(node)
+    parts: list[str] = []
     for key, child in items.items():
         if budget[0] <= 0:
             parts.append(f"… {len(items) - len(parts)} more")

@@ -40,7 +40,9 @@ _CONTAINER_RULES = Rules(_classifier(OrderedDict, sequences=True), ordered_dicts
 
 def dict_apply(data: Mapping[Any, Any], transform: Callable[[Any], Any]) -> Any:
     """`transform` of each value of nested dicts. Lists and tuples are leaves."""
-    return dispatch(data if isinstance(data, (dict, Node)) else dict(data), {object: transform}, _DICT_RULES)
+    return dispatch(
+        data if isinstance(data, (dict, Node)) else dict(data), {object: transform}, _DICT_RULES
+    )
 
 
 def recursive_dict_list_tuple_apply(

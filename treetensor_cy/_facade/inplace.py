@@ -74,7 +74,10 @@ def _rehearse(op: Op, call: Call, target: Any, positions: list[int], marked: lis
                 scratch = torch.empty_like(args[0])
             else:
                 scratch = torch.empty(0, dtype=args[0].dtype, device=args[0].device)
-                args, kwargs = tuple(map(_emptied, args)), {k: _emptied(v) for k, v in kwargs.items()}
+                args, kwargs = (
+                    tuple(map(_emptied, args)),
+                    {k: _emptied(v) for k, v in kwargs.items()},
+                )
             invoke(target, (scratch, *args[1:]), kwargs)
         except Exception as error:
             errors.add_path(error, call.structure.path(position))

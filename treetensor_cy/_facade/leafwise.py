@@ -135,7 +135,8 @@ def where(op: Op, engine: Engine, args: Args, kwargs: Kwargs) -> Any:
         call.results[position] = pair[0]
         if not alignment.all_same(pair):
             call.open()
-            rows = [_pad_leading(*call.arguments(i), marked)[0] for i in _computed(call, carried)]
+            rows = [call.arguments(i)[0] for i in _computed(call, carried)]
+            rows = [_pad_leading(row, {}, marked)[0] for row in rows]
             masks = [torch.broadcast_tensors(*map(torch.as_tensor, row))[0] for row in rows]
             call.results[position] = alignment.choose_values(op, call, position, masks, pair)
     return finish(op, engine, call, carried, packed)

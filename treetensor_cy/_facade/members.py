@@ -43,7 +43,7 @@ def _set_grad(tree: Any, grad: Any) -> None:
 
 
 def _set_requires_grad(tree: Any, value: Any) -> None:
-    Tensor.requires_grad_(tree, value)  # type: ignore[attr-defined]
+    Tensor.requires_grad_(tree, value)
 
 
 _SETTERS = {"grad": _set_grad, "requires_grad": _set_requires_grad}

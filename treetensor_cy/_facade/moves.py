@@ -17,7 +17,18 @@ from .convert import to_leaf
 from .engine import Engine, current, native
 from .leafwise import finish, general
 from .nested import NestedTensor
-from .op import Args, Call, Kwargs, Op, convert_at, first_argument, is_raw, settle, where_is, without
+from .op import (
+    Args,
+    Call,
+    Kwargs,
+    Op,
+    convert_at,
+    first_argument,
+    is_raw,
+    settle,
+    where_is,
+    without,
+)
 from .results import assemble
 
 
@@ -185,11 +196,13 @@ def join(op: Op, engine: Engine, args: Args, kwargs: Kwargs) -> Any:
             return general(op, engine, args, kwargs)
     if engine.is_tree(args[0]):
         return general(op, engine, args, kwargs)
-    dim = args[1] if len(args) > 1 else kwargs.get("dim", kwargs.get("axis", 0))
+    dim: Any = args[1] if len(args) > 1 else kwargs.get("dim", kwargs.get("axis", 0))
     call = engine.bind(args, kwargs, True)
     only_trees = len(call.operands) == len(args[0]) and type(dim) is int
     along_dim = op.name in ("stack", "cat", "concat", "concatenate")
-    known = len(args) + len(kwargs) == 1 or (len(args) == 2 and not kwargs) or list(kwargs) == ["dim"]
+    known = (
+        len(args) + len(kwargs) == 1 or (len(args) == 2 and not kwargs) or list(kwargs) == ["dim"]
+    )
     if engine is native and only_trees and along_dim and known:
         rows.join(call, dim, op.name == "stack")
     waiting = call.todo()
@@ -209,7 +222,9 @@ def join(op: Op, engine: Engine, args: Args, kwargs: Kwargs) -> Any:
         raise
     for position in carried:
         if only_trees:
-            call.results[position] = alignment.join_values(op, call, position, along_dim and dim == 0)
+            call.results[position] = alignment.join_values(
+                op, call, position, along_dim and dim == 0
+            )
         elif engine.kind(call.results[position]) == COLUMN:
             raise alignment.misaligned(op, call, position)
     return call.build(Tensor)

@@ -100,8 +100,8 @@ def tensor(
     tree = rows.copy_tree(data, Tensor) if as_is else None
     if tree is None:
         tree = engine.convert(data, Tensor, lambda leaf: to_leaf(leaf, dtype, device, True), None)
-    tree = Tensor.pin_memory(tree) if pin_memory else tree  # type: ignore[attr-defined]
-    return Tensor.requires_grad_(tree) if requires_grad else tree  # type: ignore[attr-defined]
+    tree = Tensor.pin_memory(tree) if pin_memory else tree
+    return Tensor.requires_grad_(tree) if requires_grad else tree
 
 
 def from_numpy(data: Any) -> Any:

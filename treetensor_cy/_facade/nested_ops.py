@@ -59,7 +59,9 @@ def _as_rows(value: Any, like: NestedTensor) -> Any:
     if not isinstance(value, torch.Tensor) or value.ndim < like.concat.ndim:
         return value
     if value.ndim > like.ndim:
-        raise RuntimeError(f"a tensor of {list(value.shape)} would add dimensions to a ragged batch")
+        raise RuntimeError(
+            f"a tensor of {list(value.shape)} would add dimensions to a ragged batch"
+        )
     tail = value.shape[value.ndim - len(like._tail) :]
     return value.expand(*like._layout.padded, *tail)[like.mask]
 
@@ -92,7 +94,10 @@ class _Dims:
     """The `dim` argument of one call, and the same call with other dims."""
 
     def __init__(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-        self.args, self.kwargs = list(args), {("dim" if k == "axis" else k): v for k, v in kwargs.items()}
+        self.args, self.kwargs = (
+            list(args),
+            {("dim" if k == "axis" else k): v for k, v in kwargs.items()},
+        )
         self.at, default = names.dim_parameter(name)
         if not 0 <= self.at < len(args):
             self.at = -1
@@ -170,7 +175,8 @@ def cat(tensors: Sequence[Any], dim: int = 0) -> NestedTensor:
         return NestedTensor([torch.cat(row, inner) for row in zip(*tensors)], like.padding_value)
     layout = like._layout
     if all(
-        isinstance(part, NestedTensor) and (part._layout.rank, part._tail) == (layout.rank, like._tail)
+        isinstance(part, NestedTensor)
+        and (part._layout.rank, part._tail) == (layout.rank, like._tail)
         for part in tensors
     ):
         sizes = np.concatenate([part._layout.sizes for part in tensors])
@@ -213,10 +219,12 @@ def _on_rows(function: Callable[..., Any], needs: Callable[..., int]) -> Callabl
 
     def layer(input: NestedTensor, *args: Any, **kwargs: Any) -> Any:
         others = (*args, *kwargs.values())
-        if isinstance(input, NestedTensor) and not any(isinstance(v, NestedTensor) for v in others):
-            if needs(*args, **kwargs) <= len(input._tail):
-                return input._like(function(input.concat, *args, **kwargs))
-        return _join_outputs(_item_by_item(function, (input, *args), kwargs), _first_nested([input, *others]))
+        alone = not any(isinstance(value, NestedTensor) for value in others)
+        if alone and needs(*args, **kwargs) <= len(input._tail):
+            return input._like(function(input.concat, *args, **kwargs))
+        return _join_outputs(
+            _item_by_item(function, (input, *args), kwargs), _first_nested([input, *others])
+        )
 
     return layer
 
@@ -236,7 +244,11 @@ def _register() -> None:
         builtin[getattr(torch, name)] = _splitter(name)
     for name in [*_BUFFER_METHODS.split(), *_BUFFER_QUERIES.split(), *names.CASTS]:
         function = vars(torch).get(name)
-        key = function if callable(function) and name not in names.CASTS else getattr(torch.Tensor, name)
+        key = (
+            function
+            if callable(function) and name not in names.CASTS
+            else getattr(torch.Tensor, name)
+        )
         builtin[key] = functools.partial(_on_buffer, name)
     builtin.update(dict.fromkeys((torch.cat, torch.concat, torch.concatenate), cat))
     builtin.update({torch.unbind: unbind, torch.index_select: index_select})
@@ -300,7 +312,7 @@ def _add_members() -> None:
     members: dict[str, Any] = {"__torch_function__": classmethod(_torch_function)}
     members["call_method"] = call_method
     for name in vars(torch.Tensor).keys() | vars(torch._C.TensorBase).keys():
-        if not name.startswith("_") and not hasattr(NestedTensor, name) and _implementation(name):
+        if not name.startswith("_") and name not in vars(NestedTensor) and _implementation(name):
             members[name] = _method(name)
     for name in _BUFFER_FACTS.split():
         members[name] = property(lambda self, name=name: getattr(self.concat, name))  # type: ignore[misc]

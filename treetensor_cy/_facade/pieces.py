@@ -186,4 +186,6 @@ def norm(
     if len(partials) == 1:
         return partials[0].to(_real(dtype))
     joined = _stack(partials, _wide(_real(inner), partials[0].device))
-    return (joined.sum() if order == 0 else torch.linalg.vector_norm(joined, order)).to(_real(dtype))
+    return (joined.sum() if order == 0 else torch.linalg.vector_norm(joined, order)).to(
+        _real(dtype)
+    )

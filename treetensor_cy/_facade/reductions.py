@@ -70,7 +70,9 @@ def reduction(op: Op, engine: Engine, args: Args, kwargs: Kwargs) -> Any:
         before, after = after[:1], after[1:]
     if kwargs.get("keepdim") or any(after) or kwargs.get("out") is not None:
         raise ValueError(f"{op.name} of a whole tree takes no keepdim or out; pass reduce=False")
-    return _whole(op.name, engine, args[0], before, without(kwargs, "dim", "axis", "keepdim", "out"))
+    return _whole(
+        op.name, engine, args[0], before, without(kwargs, "dim", "axis", "keepdim", "out")
+    )
 
 
 def dist(op: Op, engine: Engine, args: Args, kwargs: Kwargs) -> Any:

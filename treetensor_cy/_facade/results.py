@@ -14,7 +14,7 @@ from .op import Call, where_is
 _TENSORS = (torch.Tensor, TensorLike)
 
 
-class PerOutput(tuple):  # type: ignore[type-arg]
+class PerOutput(tuple):
     """The pieces of a Column that was split along with the tensors."""
 
 

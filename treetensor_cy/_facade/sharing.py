@@ -25,7 +25,15 @@ def identity(leaf: Any) -> Any:
     if torch._is_functional_tensor(leaf):
         return id(leaf)
     steps = tuple(step for step, size in zip(leaf.stride(), leaf.shape) if size > 1)
-    return leaf.data_ptr(), leaf.shape, steps, leaf.dtype, leaf.device, leaf.is_conj(), leaf.is_neg()
+    return (
+        leaf.data_ptr(),
+        leaf.shape,
+        steps,
+        leaf.dtype,
+        leaf.device,
+        leaf.is_conj(),
+        leaf.is_neg(),
+    )
 
 
 def check_writable(leaf: torch.Tensor, sources: Iterable[Any] = ()) -> None:
@@ -46,7 +54,9 @@ def check_writable(leaf: torch.Tensor, sources: Iterable[Any] = ()) -> None:
 
 
 def check_not_expanded(leaf: torch.Tensor) -> None:
-    if leaf.numel() and any(step == 0 and size > 1 for step, size in zip(leaf.stride(), leaf.shape)):
+    if leaf.numel() and any(
+        step == 0 and size > 1 for step, size in zip(leaf.stride(), leaf.shape)
+    ):
         raise RuntimeError("cannot write to an expanded tensor; clone() it first")
 
 

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 
 from .._core.call import Call as NativeCall
+from .._core.registry import TorchFuncRegistry
 from .._kernels.routes import Route
 from .._kernels.routes import take as take_route
 from . import casts, inplace, leafwise, moves, names, reductions
 from .classes import Object, Tensor
 from .engine import Engine, constant_when_compiled, current, native
 from .op import Args, Kind, Kwargs, Op, settle
-from .._core.registry import TorchFuncRegistry
 from .results import assemble
 
 _, _LEAFWISE, _ELEMENTWISE, _IN_PLACE, _JOIN, _ = map(int, Route)
@@ -83,7 +83,9 @@ _overrides = tree_functions.custom
 
 def _by_keyword(op: Op, engine: Engine, args: Args, kwargs: Kwargs) -> Any:
     """Activations and dropout, which write in place only if asked to."""
-    if kwargs.get("inplace") or (op.name in names.ELEMENTWISE and len(args) > 1 and args[-1] is True):
+    if kwargs.get("inplace") or (
+        op.name in names.ELEMENTWISE and len(args) > 1 and args[-1] is True
+    ):
         return inplace.in_place(op, engine, args, kwargs)
     kwargs = {key: value for key, value in kwargs.items() if key != "inplace"}
     return KINDS.get(op.name, leafwise.general)(op, engine, args, kwargs)
@@ -144,7 +146,9 @@ def builtin_for(function: Any) -> Callable[..., Any]:
 
 
 tree_functions.fallback = builtin_for
-tree_functions.builtin.update({getattr(torch, n): builtin_for(getattr(torch, n)) for n in _WHOLE_TREE})
+tree_functions.builtin.update(
+    {getattr(torch, n): builtin_for(getattr(torch, n)) for n in _WHOLE_TREE}
+)
 
 
 def wrap_function(function: Any) -> Callable[..., Any]:

@@ -52,7 +52,7 @@ def upload(
         flat = arrived[offset : offset + sum(sizes) * dtype.itemsize].view(dtype)
         offset += flat.nbytes
         # Copies, so that each leaf owns its storage and `record_stream` means what it says.
-        for position, piece in zip(group, torch.split_with_sizes_copy(flat, sizes)):
+        for position, piece in zip(group, torch.ops.aten.split_with_sizes_copy(flat, sizes)):
             moved[position] = piece.resize_(tensors[position].shape)
     return moved
 
@@ -100,7 +100,9 @@ def pin(tensors: list[torch.Tensor]) -> dict[int, torch.Tensor]:
     """One pinned block per dtype for the small leaves."""
     small = staging.small_positions(tensors, MAX_STAGED_BYTES)
     pinned: dict[int, torch.Tensor] = {}
-    for group, block in into_blocks(tensors, [i for i in small if not tensors[i].is_pinned()], _host_buffer):
+    for group, block in into_blocks(
+        tensors, [i for i in small if not tensors[i].is_pinned()], _host_buffer
+    ):
         pinned.update(zip(group, carve(block, [tensors[position].shape for position in group])))
     return pinned
 

@@ -137,7 +137,9 @@ class Tree(Node):
         if len(path) == 1:
             engine.children(self)[path[0]] = value
         else:
-            paths.put(engine, self, path, value, functools.partial(new_tree, engine, self._family()))
+            paths.put(
+                engine, self, path, value, functools.partial(new_tree, engine, self._family())
+            )
 
     def __delitem__(self, key: Any) -> None:
         paths.remove(current(), self, paths.as_path(key))
@@ -281,7 +283,9 @@ class Tree(Node):
         nested: dict[str, Any] = {}
         paths.split_keys(copy_nodes(engine, self, dict), sep, (), nested)
         leaves, structure = engine.flatten(nested)
-        return new_tree(engine, type(self), engine.children(structure.build(leaves, self._family())))
+        return new_tree(
+            engine, type(self), engine.children(structure.build(leaves, self._family()))
+        )
 
 
 MutableMapping.register(Tree)

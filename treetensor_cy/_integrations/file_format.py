@@ -96,7 +96,9 @@ def _refuse_foreign_nodes(node: Any, path: errors.Path) -> None:
     if isinstance(node, str):
         raise TypeError(f"cannot store the {node} at {errors.format_path(path)}; use torch.save")
     children = node.get("children", ())
-    for key, child in zip(node["keys"] if node["kind"] == "mapping" else range(len(children)), children):
+    for key, child in zip(
+        node["keys"] if node["kind"] == "mapping" else range(len(children)), children
+    ):
         _refuse_foreign_nodes(child, (*path, key))
 
 
@@ -104,7 +106,8 @@ def encode(
     tree: Tensor, check_dtype: Callable[[torch.dtype], None]
 ) -> tuple[dict[str, torch.Tensor], str]:
     leaves, structure = native.flatten(tree)
-    encoder, encoded = _Encoder(check_dtype), []
+    encoder = _Encoder(check_dtype)
+    encoded: list[dict[str, Any]] = []
     numbers = distinct(leaves)[1]
     for leaf, number, path in zip(leaves, numbers, structure.paths()):
         if number == len(encoded):
@@ -149,7 +152,9 @@ def outline(node: dict[str, Any], depth: int = 0) -> Any:
     if kind in ("list", "tuple"):
         return children if kind == "list" else tuple(children)
     keys = node["keys"]
-    if not all(type(key) is str for key in keys) or not len(set(keys)) == len(keys) == len(children):
+    if not all(type(key) is str for key in keys) or not len(set(keys)) == len(keys) == len(
+        children
+    ):
         raise ValueError("the keys do not fit the children")
     if kind == "namedtuple":
         return collections.namedtuple(node["name"], keys, rename=True)(*children)
@@ -158,12 +163,18 @@ def outline(node: dict[str, Any], depth: int = 0) -> Any:
     return new_tree(native, Tensor, dict(zip(keys, children)))
 
 
-def decode_leaf(node: dict[str, Any], read: Callable[[str], torch.Tensor], loaded: dict[str, Any]) -> Any:
+def decode_leaf(
+    node: dict[str, Any], read: Callable[[str], torch.Tensor], loaded: dict[str, Any]
+) -> Any:
     kind = node["kind"]
     if kind == "constant":
         return node["value"]
     if kind == "column":
-        if not node["shape"] or min(node["shape"]) < 0 or math.prod(node["shape"]) != len(node["values"]):
+        if (
+            not node["shape"]
+            or min(node["shape"]) < 0
+            or math.prod(node["shape"]) != len(node["values"])
+        ):
             raise ValueError("a column's shape does not fit its values")
         return restore_column(node["values"], node["shape"])
     if kind == "ragged":

@@ -13,7 +13,8 @@ from typing import Any
 import torch
 
 from .._core.containers import VALUE_RULES
-from .._facade import native, paths as tree_paths
+from .._facade import native
+from .._facade import paths as tree_paths
 from .._facade.classes import Tensor
 from . import file_format
 
@@ -108,7 +109,9 @@ def load_file(
 
     with file:
         if paths is not None:
-            chosen = tree_paths.under_any(native, outline, [paths] if isinstance(paths, str) else paths)
+            chosen = tree_paths.under_any(
+                native, outline, [paths] if isinstance(paths, str) else paths
+            )
             outline = tree_paths.select(native, outline, lambda path, _: chosen(path))
         leaves, structure = native.flatten(outline, VALUE_RULES)
         loaded: dict[str, Any] = {}

@@ -13,7 +13,7 @@ from .._facade.classes import Tensor
 from .._facade.moves import get_rows
 
 
-class Rows(Sequence):  # type: ignore[type-arg]
+class Rows(Sequence):
     """Some rows of a tree. `collate` gathers them at once; any other collate sees a sequence."""
 
     def __init__(self, tree: Tensor, indices: list[int]) -> None:
@@ -28,7 +28,7 @@ class Rows(Sequence):  # type: ignore[type-arg]
         return get_rows(self.tree, self.indices[which])
 
 
-class Dataset(torch.utils.data.Dataset):  # type: ignore[type-arg]
+class Dataset(torch.utils.data.Dataset):
     """The rows of a tree, as a dataset. A batch of them is one gather."""
 
     def __init__(self, tree: Any) -> None:

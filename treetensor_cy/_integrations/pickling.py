@@ -45,7 +45,8 @@ def compact(leaf: Any) -> Any:
 def distinct(leaves: list[Any]) -> tuple[list[Any], list[int]]:
     """Each leaf once, and each position's number among them. Tied leaves get one number."""
     numbers: dict[Any, int] = {}
-    unique, chosen = [], []
+    unique: list[Any] = []
+    chosen = []
     for leaf in leaves:
         key = identity(leaf), type(leaf), getattr(leaf, "requires_grad", None) is True
         chosen.append(numbers.setdefault(key, len(unique)))
@@ -78,7 +79,9 @@ def _reduce(tree: Any, inline: bool, in_blocks: bool = False) -> tuple[Any, ...]
         lambda position: number_of[numbers[position]],
         lambda cls, children, context: (_NAMES.get(cls, cls), children, context),
     )
-    objects = [unique[i] if in_blocks and _is_shared(unique[i]) else compact(unique[i]) for i in others]
+    objects = [
+        unique[i] if in_blocks and _is_shared(unique[i]) else compact(unique[i]) for i in others
+    ]
     inlined = [unique[i] for i in small]
     data = staging.join_bytes(inlined) if inlined else None
     shaped = [(block, [tuple(unique[i].shape) for i in group]) for group, block in blocks]

@@ -188,11 +188,13 @@ cdef bint describe_data(obj, Leaf* leaf, Mode* mode) except -1:
 
 cdef bint locate(obj, Leaf* leaf) except -1:
     """Where the memory is, on any device and with any gradient. Not for reading values."""
+    cdef int64_t* impl
     if is_plain_type(obj):
         if access.table == NULL:
             return False
-        if is_plain_cpu(impl_of(<PyObject*>obj)):
-            return read_plain_cpu(obj, impl_of(<PyObject*>obj), leaf) or read_through_table(obj, leaf)
+        impl = impl_of(<PyObject*>obj)
+        if is_plain_cpu(impl) and read_plain_cpu(obj, impl, leaf):
+            return True
         return read_through_table(obj, leaf)
     if type(obj) is Slot:
         leaf[0] = (<Slot>obj).leaf

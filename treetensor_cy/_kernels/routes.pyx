@@ -98,7 +98,8 @@ def take(int route, target, detail, family, tuple args not None, dict kwargs not
         return in_place(call, target, detail)
     if route == JOIN:
         dim = args[1] if len(args) == 2 else kwargs.get("dim", 0)
-        if type(dim) is not int or len(args) + len(kwargs) > 1 + (len(args) == 2 or "dim" in kwargs):
+        has_dim = len(args) == 2 or "dim" in kwargs
+        if type(dim) is not int or len(args) + len(kwargs) > 1 + has_dim:
             return None
         if call.places[0].item < 0 or len(call.operands) != len(args[0]):
             return None

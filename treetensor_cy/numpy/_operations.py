@@ -85,7 +85,9 @@ def general(op: Op, args: Args, kwargs: Kwargs) -> Any:
         for position in alignment.columns_among(call, carried):
             column = call.results[position]
             parts = op.target(*call.arguments(position, [np.arange(len(column))])[0])
-            slices = [slice(p[0], p[-1] + 1) if p.ndim and p.size else p for p in map(np.asarray, parts)]
+            slices = [
+                slice(p[0], p[-1] + 1) if p.ndim and p.size else p for p in map(np.asarray, parts)
+            ]
             call.results[position] = PerOutput(column[part] for part in slices)
     _carry(op, call, carried, kwargs)
     return assemble_as(call, carried, ndarray, _ARRAYS)
@@ -121,7 +123,11 @@ def reduction(op: Op, args: Args, kwargs: Kwargs) -> Any:
     if axis is not None and reduce:
         raise ValueError(f"{op.name}(reduce=True) reduces the whole tree, so it takes no axis")
     if axis is not None or reduce is False:
-        return general(op, args[:1], {**kwargs, "axis": axis}) if len(args) <= 2 else general(op, args, kwargs)
+        return (
+            general(op, args[:1], {**kwargs, "axis": axis})
+            if len(args) <= 2
+            else general(op, args, kwargs)
+        )
     call, _ = _bind(args[:1], {})
     leaves = [np.ravel(call.columns[0][position]) for position in call.todo()]
     whole = leaves[0] if len(leaves) == 1 else np.concatenate(leaves or [np.empty(0)])
@@ -197,7 +203,7 @@ def _op_for(name: str, target: Any) -> Op:
 
 
 def is_array_function(value: Any) -> bool:
-    if isinstance(value, np.ufunc) or isinstance(value, type(np.sum)):
+    if isinstance(value, (np.ufunc, type(np.sum))):
         return True
     return callable(value) and getattr(value, "__name__", "") in _FACTORIES
 
@@ -287,7 +293,9 @@ def _add_members() -> None:
     for dunder, function, name, reflected in names.all_operators():
         kind = in_place if name.endswith("_") else general if name == "matmul" else elementwise_kind
         members[dunder] = _method(Op(name, function, kind), reflected)
-    members["map"] = lambda tree, f, *others: general(Op("map", f, elementwise_kind), (tree, *others), {})
+    members["map"] = lambda tree, f, *others: general(
+        Op("map", f, elementwise_kind), (tree, *others), {}
+    )
     members["batch_size"] = property(batches.batch_size)
     for name, member in members.items():
         add_member(ndarray, name, member)

@@ -1,0 +1,72 @@
+"""The programs under examples/, the code in the manual and in docstrings, and the stubs."""
+
+import doctest
+import importlib
+import pkgutil
+import re
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import treetensor_cy as ttorch
+from treetensor_cy import _stubs
+
+from .helpers import ROOT
+
+
+def run_example(name, *args):
+    command = [sys.executable, ROOT / "examples" / name, *args]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=900)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_quickstart():
+    assert "└── 'info' --> <Size 0x" in run_example("quickstart.py")
+
+
+def test_replay_buffer():
+    assert re.search(r"obs\.image +\(64, 3, 16, 16\) +uint8", run_example("replay_buffer.py"))
+
+
+def test_multimodal_learns():
+    mistakes = re.findall(r"(\d+) mistakes", run_example("multimodal.py", "--epochs", "3"))
+    assert int(mistakes[-1]) < int(mistakes[0]) / 2
+
+
+def test_ppo_learns():
+    pytest.importorskip("gymnasium")
+    first, last = map(int, re.findall(r"\d+", run_example("ppo.py", "--updates", "12")))
+    assert last > 3 * first
+
+
+PAGES = [
+    page for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")] if ">>>" in page.read_text()
+]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_manual(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    text = re.sub(r"^```.*$", "", page.read_text(), flags=re.MULTILINE)
+    test = doctest.DocTestParser().get_doctest(text, {}, page.name, str(page), 0)
+    failed, attempted = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(test)
+    assert attempted and not failed
+
+
+def test_docstrings():
+    results = [
+        doctest.testmod(importlib.import_module(module.name))
+        for module in pkgutil.walk_packages(ttorch.__path__, "treetensor_cy.")
+        if module.name.startswith(("treetensor_cy._facade.", "treetensor_cy._core.registry"))
+    ]
+    assert sum(r.attempted for r in results) > 10 and sum(r.failed for r in results) == 0
+
+
+@pytest.mark.skipif(not torch.__version__.startswith("2.13."), reason="made from the pinned torch")
+def test_the_stubs_have_the_runtimes_names():
+    # In a process of its own: importing parts of torch adds names to it.
+    done = subprocess.run([sys.executable, "-m", _stubs.__name__, "--check"], capture_output=True)
+    assert done.returncode == 0, done.stderr
