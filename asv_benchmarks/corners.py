@@ -149,6 +149,8 @@ FEATURES = {
 }
 # In these a peer does other work: it gives one shape, or reduces leaf by leaf.
 OURS_ONLY = {"tensordict": {"x.shape", "x.sum()", "x.max(1)", "x[:, 1]"}, "DI-treetensor": set()}
+# A peer needs minutes for one call on these, or cannot hold them.
+TOO_SLOW = {"tensordict": {"Column"}, "DI-treetensor": {"Column", "deep", "100,000 leaves"}}
 
 
 def inputs(shape):
@@ -165,11 +167,7 @@ def tensor_calls(shape):
     plain = inputs(shape)
     trees = {}
     for name in (OURS, "tensordict", "DI-treetensor"):
-        if (
-            name == OURS
-            or shape != "Column"
-            and (shape != "100,000 leaves" or name == "tensordict")
-        ):
+        if shape not in TOO_SLOW.get(name, ()):
             library = Library(name)
             trees[name] = (
                 library.torch,
@@ -241,13 +239,10 @@ def main():
                 rows.append((times[peer] / ours, feature, shape, ours, peer, times[peer], short))
     print("| Work | Tree | Ours, µs | Fastest peer | Its time | Ratio |\n" + "| --- " * 6 + "|")
     for ratio, feature, shape, ours, peer, time, short in sorted(rows):
-        print(
-            f"| {feature} | {shape} | {ours:,.1f} | {peer} | {time:,.1f} | {ratio:.2f}{'!' * short} |"
-        )
-    print(
-        f"\n{sum(row[-1] for row in rows)} of {len(rows)} fall short (!): under 0.95 of the hand-"
-    )
-    print("written code beyond 1 µs of fixed cost, or behind tensordict or DI-treetensor.")
+        mark = "!" if short else ""
+        print(f"| {feature} | {shape} | {ours:,.1f} | {peer} | {time:,.1f} | {ratio:.2f}{mark} |")
+    print(f"\n{sum(row[-1] for row in rows)} of {len(rows)} fall short (!): under 0.95 of the")
+    print("hand-written code beyond 1 µs of fixed cost, or behind tensordict or DI-treetensor.")
 
 
 if __name__ == "__main__":

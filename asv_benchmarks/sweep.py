@@ -34,13 +34,15 @@ def ratio(name, count, size):
 def peak_megabytes(name, side):
     """Above what the inputs take, in a process of its own."""
     code = f"""if True:
-        import resource, torch, treetensor_cy as ttorch
+        import re, torch, treetensor_cy as ttorch
         from asv_benchmarks.sweep import WORK, data
         inputs = [data.wide(16, 4_000_000) for _ in range(2)]
         inputs = inputs if {side} else map(ttorch.Tensor, inputs)
-        before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        def peak():
+            return int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
+        before = peak()
         WORK[{name!r}][{side}](*inputs)
-        print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
+        print(peak() - before)
     """
     return int(subprocess.check_output([sys.executable, "-c", code])) / 1024
 

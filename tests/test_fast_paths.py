@@ -83,7 +83,8 @@ def test_training_updates_are_packed_under_no_grad():
 
 
 def test_larger_leaves_share_a_foreach_kernel_per_dtype():
-    tree = ttorch.Tensor({"single": floats(5000), "double": floats(5000).double()})
+    many = ttorch.Tensor({str(i): floats(5000) for i in range(5)})
+    tree = ttorch.Tensor({"single": many, "double": many.double()})
     assert torch_calls(lambda: tree * 2) == ["aten::_foreach_mul"] * 2
     assert torch_calls(lambda: tree.single.add_(tree.single)) == ["aten::_foreach_add_"]
     assert_same(tree.lerp(-tree, 0.25), by_hand(lambda x: x.lerp(-x, 0.25), tree))

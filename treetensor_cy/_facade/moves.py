@@ -29,7 +29,7 @@ from .op import (
     where_is,
     without,
 )
-from .results import assemble
+from .results import assemble, run_native
 
 
 def move(op: Op, engine: Engine, args: Args, kwargs: Kwargs) -> Any:
@@ -41,10 +41,6 @@ def move(op: Op, engine: Engine, args: Args, kwargs: Kwargs) -> Any:
     if carried:
         alignment.follow(op, call, carried)
     return assemble(call, carried, op.name in names.SPLITS)
-
-
-_INDEX_ROUTE = int(routes.Route.INDEX)
-INDEX = Op("indexing", operator.getitem, move)
 
 
 def split(op: Op, engine: Engine, args: Args, kwargs: Kwargs) -> Any:
@@ -90,10 +86,11 @@ def clean_index(index: Any) -> Any:
 
 def get_rows(tree: Any, index: Any) -> Any:
     engine = current()
-    if engine is native:
-        result = routes.take(_INDEX_ROUTE, operator.getitem, None, Tensor, (tree, index), {})
-        if isinstance(result, Tensor):
-            return result
+    return (run_native if engine is native else _index)(INDEX, engine, (tree, index), {})
+
+
+def _index(op: Op, engine: Engine, args: Args, kwargs: Kwargs) -> Any:
+    tree, index = args
     is_view = type(index) is int or type(index) is slice
     call = engine.bind((tree, index), {}, not is_view)
     if not is_view and len(call.operands) == 1:
@@ -123,6 +120,9 @@ def get_rows(tree: Any, index: Any) -> Any:
             errors.add_path(error, call.structure.path(position))
             raise
     return call.build(Tensor)
+
+
+INDEX = Op("indexing", operator.getitem, _index, int(routes.Route.INDEX))
 
 
 def clone(op: Op, engine: Engine, args: Args, kwargs: Kwargs) -> Any:

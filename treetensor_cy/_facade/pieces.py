@@ -13,13 +13,13 @@ from typing import Any
 import torch
 
 from .._core.containers import TensorLike
-from .._kernels import packing
+from .._kernels import packing, rows
 from .engine import Engine, native
 from .op import Call
 
 Pieces = list[torch.Tensor]
 
-_SMALL_NUMEL = 1 << 14
+_SMALL_NUMEL = 1024
 # On the CPU torch casts a whole tensor before reducing it; blocks keep that copy small.
 _BLOCK_NUMEL = 1 << 17
 _NATIVE_FLOATS = (torch.float32, torch.float64, torch.complex64, torch.complex128)
@@ -36,7 +36,7 @@ def gather_pieces(engine: Engine, call: Call) -> Pieces:
         leaf = call.columns[0][position]
         if isinstance(leaf, TensorLike):
             leaf = leaf.elements()
-        if len(remaining) > 2 and leaf.numel() <= 1024 and _is_joinable(leaf):
+        if len(remaining) > 3 and leaf.numel() <= _SMALL_NUMEL and _is_joinable(leaf):
             small.setdefault((leaf.dtype, leaf.device), []).append(leaf.flatten())
         else:
             pieces.append(leaf)
@@ -82,14 +82,28 @@ def _stack(partials: Pieces, dtype: torch.dtype) -> torch.Tensor:
     return torch.stack([partial.to(device, dtype) for partial in partials])
 
 
+def _float_sum(piece: torch.Tensor, wide: torch.dtype) -> torch.Tensor:
+    """torch sums in a cascade, so widening first is worth it only while it is free."""
+    return piece.sum(dtype=wide) if piece.numel() <= _SMALL_NUMEL else piece.sum()
+
+
+def on_host(name: str, pieces: Pieces) -> torch.Tensor:
+    """`sum`, `mean` or the 2-`norm` of plain CPU floats: the partials add up as Python floats."""
+    if name == "norm":
+        value = math.hypot(*[torch.linalg.vector_norm(piece).item() for piece in pieces])
+    else:
+        value = sum([_float_sum(piece, torch.float64).item() for piece in pieces])
+        value = value / _count(pieces) if name == "mean" else value
+    return rows.scalar_like(value, pieces[0])
+
+
 def _accumulate(name: str, pieces: Pieces, dtype: torch.dtype, cast: bool) -> torch.Tensor:
     """`sum` or `prod`, in the wide form of `dtype`; with `cast`, of the values as `dtype`."""
     reduce, wide = getattr(torch, name), _wide(dtype, pieces[0].device)
     partials = []
     for piece in pieces:
-        is_large = len(pieces) > 8 or piece.numel() > _SMALL_NUMEL
-        if name == "sum" and piece.dtype == dtype and dtype in _NATIVE_FLOATS and is_large:
-            partials.append(piece.sum())
+        if name == "sum" and piece.dtype == dtype and dtype in _NATIVE_FLOATS:
+            partials.append(_float_sum(piece, wide))
         else:
             partials += [reduce(b.to(dtype) if cast else b, dtype=wide) for b in blocks(piece)]
     return partials[0] if len(partials) == 1 else reduce(_stack(partials, wide))

@@ -34,6 +34,10 @@ _SUBTRACT = Op("sub", torch.sub, elementwise)
 
 
 def _whole(name: str, engine: Engine, tree: Any, args: Args, kwargs: Kwargs) -> torch.Tensor:
+    if engine is native and not args and not kwargs and name in ("sum", "mean", "norm"):
+        floats = packing.float_pieces(tree)
+        if floats:
+            return pieces.on_host(name, floats)
     call = engine.bind((tree,), {}, True)
     if call.odd:
         settle(engine, call)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from .._core.containers import TensorLike, is_namedtuple
+from .._kernels.routes import Router
 from .classes import Object, Size, Tensor
 from .column import Column
 from .op import Call, where_is
@@ -24,6 +25,9 @@ def assemble(call: Call, carried: list[int], several: bool = False) -> Any:
         return call.build(Tensor)
     trees = None if carried else call.build_each(Tensor)
     return trees or assemble_as(call, carried, Tensor, _TENSORS, several)
+
+
+run_native = Router(Tensor, assemble).run
 
 
 def assemble_as(

@@ -8,15 +8,13 @@ from typing import Any
 
 import torch
 
-from .._core.call import Call as NativeCall
 from .._core.registry import TorchFuncRegistry
 from .._kernels.routes import Route
-from .._kernels.routes import take as take_route
 from . import casts, inplace, leafwise, moves, names, reductions
-from .classes import Object, Tensor
+from .classes import Object
 from .engine import Engine, constant_when_compiled, current, native
 from .op import Args, Kind, Kwargs, Op, settle
-from .results import assemble
+from .results import run_native
 
 _, _LEAFWISE, _ELEMENTWISE, _IN_PLACE, _JOIN, _ = map(int, Route)
 
@@ -126,20 +124,12 @@ def op_for(function: Any) -> Op:
 _cached_op_for = functools.lru_cache(maxsize=4096)(op_for)
 
 
-def run(op: Op, engine: Engine, args: Args, kwargs: Kwargs) -> Any:
-    _, target, kind, route, detail = op
-    if route and engine is native:
-        result = take_route(route, target, detail, Tensor, args, kwargs)
-        if result is not None:
-            return assemble(result, []) if type(result) is NativeCall else result
-    return kind(op, engine, args, kwargs)
-
-
 def builtin_for(function: Any) -> Callable[..., Any]:
     op = op_for(function)
 
     def implementation(*args: Any, **kwargs: Any) -> Any:
-        return run(op, current(), args, kwargs)
+        engine = current()
+        return (run_native if engine is native else op.kind)(op, engine, args, kwargs)
 
     implementation.__name__ = op.name
     return implementation
@@ -160,7 +150,7 @@ def wrap_function(function: Any) -> Callable[..., Any]:
             return function(*args, **kwargs)
         if _overrides and function in _overrides:
             return _overrides[function](*args, **kwargs)
-        return run(op, engine, args, kwargs)
+        return (run_native if engine is native else op.kind)(op, engine, args, kwargs)
 
     return wrapper
 
@@ -177,7 +167,8 @@ def wrap_method(name: str, target: Any, reflected: bool = False) -> Callable[...
             for key in (method, function):
                 if callable(key) and key in _overrides:
                     return _overrides[key](*args, **kwargs)
-        return run(op, current(), args, kwargs)
+        engine = current()
+        return (run_native if engine is native else op.kind)(op, engine, args, kwargs)
 
     return wrapper
 
@@ -194,7 +185,7 @@ def torch_function(cls: type, func: Any, types: Any, args: Args = (), kwargs: An
         for key in (func, getattr(torch, op.name, None) if is_method else None):
             if callable(key) and key in _overrides:
                 return _overrides[key](*args, **kwargs)
-    return run(op, engine, args, kwargs)
+    return (run_native if engine is native else op.kind)(op, engine, args, kwargs)
 
 
 def where_arguments(input: Any, condition: Any, other: Any) -> Args:

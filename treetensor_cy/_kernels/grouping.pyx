@@ -9,7 +9,9 @@ from treetensor_cy._kernels.leaf cimport describe, locate, same_shape
 from treetensor_cy._kernels.torch_state cimport Mode, read_mode
 
 
+# Fewer leaves do not repay the set-up. On the CPU a foreach kernel only saves call overhead.
 cdef size_t MIN_LEAVES = 4
+cdef size_t MIN_CPU_LEAVES = 24
 
 
 cdef bint describe_anywhere(obj, Leaf* leaf, Mode* mode) except -1:
@@ -32,9 +34,14 @@ cdef list foreach_groups(Call call, bint takes_tensor_scalar):
     cdef Py_ssize_t k
     cdef DType scalar_dtype = UNKNOWN
     cdef dict groups = {}
+    cdef bint on_device = False
     for i in range(call.pending.size()):
-        waiting += call.pending[i]
-    if waiting < MIN_LEAVES or call.places[0].argument != 0 or not read_mode(&mode):
+        if call.pending[i] and waiting < MIN_CPU_LEAVES:
+            waiting += 1
+            on_device |= locate((<list>call.columns[0])[i], &first) and first.device != 0
+    if waiting < (MIN_LEAVES if on_device else MIN_CPU_LEAVES):
+        return []
+    if call.places[0].argument != 0 or not read_mode(&mode):
         return []
     for value in call.values:
         k = kind_of(call.structure.rules, value)

@@ -9,13 +9,15 @@ from libc.stdint cimport int64_t, uint64_t
 from libc.string cimport memcpy
 from libcpp.vector cimport vector
 
-from treetensor_cy._core.call cimport Call
+from treetensor_cy._core.call cimport Call, bind_call
 from treetensor_cy._core.kinds cimport CONSTANT, NUMBER, TENSOR, TREE, kind_of
 from treetensor_cy._core.node cimport new_packed_node
 from treetensor_cy._core.structure cimport Packed
 from treetensor_cy._kernels.descriptor cimport (
     BFLOAT16,
     FLOAT16,
+    FLOAT32,
+    FLOAT64,
     FROM_PACK,
     MAX_DIMS,
     UNKNOWN,
@@ -28,12 +30,15 @@ from treetensor_cy._kernels.leaf cimport (
     copy_of,
     describe,
     dtype_of,
+    locate,
     new_tensor,
     same_shape,
 )
 from treetensor_cy._kernels.torch_state cimport Mode, read_mode
 
 import torch
+
+from treetensor_cy._core import containers
 
 
 cdef enum:
@@ -44,6 +49,8 @@ cdef int64_t MAX_LEAF_NUMEL = 1024
 cdef int64_t MAX_REDUCED_NUMEL = 4096
 cdef int64_t MAX_BUFFER_NUMEL = 16384
 cdef size_t MIN_LEAVES = 4
+# Copying this many elements in and out costs about as much as one call to torch.
+cdef size_t NUMEL_PER_CALL = 2048
 MIN_PACKED_LEAVES = MIN_LEAVES
 
 cdef object increment_version = torch._C._increment_version
@@ -164,7 +171,9 @@ cdef class Plan:
 
     cdef bint is_worthwhile(self, Group* group) noexcept:
         # Leaving out a packed leaf would open its whole tree.
-        return group.any_packed or group.positions.size() >= MIN_LEAVES
+        return group.any_packed or (
+            group.positions.size() >= MIN_LEAVES + group.numel // NUMEL_PER_CALL
+        )
 
     cdef object existing_buffer(self, Group* group, Py_ssize_t k):
         """The buffer of a packed operand, if it holds exactly this group, in order."""
@@ -233,8 +242,18 @@ cdef class Plan:
         return 0
 
 
-cdef Plan plan_for(Call call, int64_t limit, DType unchanged=UNKNOWN):
-    if len(call.columns) > MAX_OPERANDS or call.pending.size() < MIN_LEAVES:
+cdef bint has_small_leaves(Call call, int64_t limit, size_t wanted) except -1:
+    cdef Leaf leaf
+    cdef size_t found = 0
+    for tensor in <list>call.columns[0]:
+        found += locate(tensor, &leaf) and leaf.numel <= limit and leaf.device == 0
+        if found == wanted:
+            return True
+    return False
+
+
+cdef Plan plan_for(Call call, int64_t limit, DType unchanged=UNKNOWN, size_t fewest=MIN_LEAVES):
+    if len(call.columns) > MAX_OPERANDS or not has_small_leaves(call, limit, fewest):
         return None
     cdef Plan plan = Plan.__new__(Plan)
     plan.call, plan.operands = call, len(call.columns)
@@ -345,7 +364,7 @@ cdef class Update:
 
 def coalesce(Call call not None):
     """For reductions: the small leaves joined into buffers, one tuple of operands per group."""
-    cdef Plan plan = plan_for(call, MAX_REDUCED_NUMEL)
+    cdef Plan plan = plan_for(call, MAX_REDUCED_NUMEL, UNKNOWN, 2)
     cdef size_t g, i
     cdef list pieces = []
     for g in range(0 if plan is None else plan.groups.size()):
@@ -354,3 +373,22 @@ def coalesce(Call call not None):
             for i in plan.groups[g].positions:
                 call.finish(i, None)
     return pieces
+
+
+def float_pieces(tree):
+    """The elements of a tree of plain float32 or float64 leaves, in few tensors; else None."""
+    cdef Call call = bind_call((tree,), None, True, TENSOR, containers.TREE_RULES)
+    cdef Mode mode
+    cdef Leaf leaf
+    cdef DType dtype = UNKNOWN
+    if not read_mode(&mode):
+        return None
+    for tensor in <list>call.columns[0]:
+        if not describe(tensor, &leaf, &mode) or dtype not in (UNKNOWN, leaf.dtype):
+            return None
+        dtype = leaf.dtype
+    if dtype != FLOAT32 and dtype != FLOAT64:
+        return None
+    pieces = [buffers[0] for buffers in coalesce(call)]
+    call.open_pending()
+    return pieces + [call.results[i] for i in range(call.pending.size()) if call.pending[i]]

@@ -3,4 +3,7 @@ from typing import Any
 
 Route: Any
 PLAIN_KEYWORDS: frozenset[str]
-take: Callable[[int, Any, Any, type, tuple[Any, ...], dict[str, Any]], Any]
+
+class Router:
+    def __init__(self, family: type, assemble: Callable[..., Any]) -> None: ...
+    def run(self, op: Any, engine: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...

@@ -77,7 +77,7 @@ cdef object in_place(Call call, target, foreach):
     return call.operands[0]
 
 
-def take(int route, target, detail, family, tuple args not None, dict kwargs not None):
+cdef object take(int route, target, detail, family, tuple args, dict kwargs):
     """The result; or the finished `Call` if not all its results are tensors; or None."""
     if kwargs and (not are_plain(kwargs) or needs_facade(kwargs.values())):
         return None
@@ -115,3 +115,22 @@ def take(int route, target, detail, family, tuple args not None, dict kwargs not
             return None  # the facade names the sample that does not fit
         raise
     return built(call, family)
+
+
+cdef class Router:
+    """Runs an operation by its route if it can, and by its kind if not."""
+
+    cdef object family, assemble
+
+    def __init__(self, family, assemble):
+        self.family, self.assemble = family, assemble
+
+    def run(self, op, engine, tuple args not None, dict kwargs not None):
+        if not isinstance(op, tuple):
+            raise TypeError("expected an Op")
+        _, target, kind, route, detail = <tuple>op
+        if route:
+            result = take(route, target, detail, self.family, args, kwargs)
+            if result is not None:
+                return self.assemble(result, []) if type(result) is Call else result
+        return kind(op, engine, args, kwargs)
