@@ -17,11 +17,13 @@ cdef class Call:
     cdef readonly list odd             # positions where some operand is not of the wanted kind
     cdef readonly bint grown           # a leaf of the first operand was spread over a subtree
     cdef readonly bint uniform         # every result so far is of the wanted kind
+    cdef public bint has_packed_results
     cdef list values                   # positional, then keyword arguments
     cdef tuple keywords                # names of the keyword arguments, or None
     cdef vector[Place] places          # where each operand stands among the arguments
     cdef vector[char] pending          # per position: its result is still to come
     cdef vector[Py_ssize_t] peeked     # operands whose columns hold stand-ins for packed leaves
+    cdef bint strict                   # no leaf spreads over a subtree
     cdef int wanted                    # the `Kind` of leaf that the operation works on
 
     cdef int align(self, lead, rules, bint peek) except -1
@@ -32,8 +34,8 @@ cdef class Call:
     cdef int finish(self, Py_ssize_t position, result) except -1
     cpdef open(self)
     cpdef open_pending(self)
-    cpdef run(self, target)
+    cpdef run(self, target, list only=*)
     cpdef run_writes(self, target, carried)
 
 
-cdef Call bind_call(tuple args, dict kwargs, bint peek, int wanted, Rules rules)
+cdef Call bind_call(tuple args, dict kwargs, bint peek, int wanted, Rules rules, bint strict=*)

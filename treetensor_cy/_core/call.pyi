@@ -12,4 +12,5 @@ def bind(
     peek: bool = False,
     wanted: int = ...,
     rules: Rules = ...,
+    strict: bool = False,
 ) -> Any: ...

@@ -109,7 +109,7 @@ cdef class Call:
                 odd[i] = True
                 if not is_node(self.structure, column[i]):
                     continue
-                if self.places[k].item >= 0:
+                if self.strict or self.places[k].item >= 0:
                     clash = f"{errors.format_path(self.structure.path(i))} should be a leaf"
                     raise errors.differs(errors.Mismatch([], [], [clash]), k, True)
                 self.open()
@@ -130,7 +130,7 @@ cdef class Call:
             if pack.structure.same_as(self.structure):
                 return pack.leaves
             operand = pack.structure.build(pack.leaves, dict)
-        reader.broadcast = not in_list
+        reader.broadcast = not (in_list or self.strict)
         reader.keep = self.columns[0]
         try:
             return reader.match(operand)
@@ -218,14 +218,15 @@ cdef class Call:
         self.pending[position] = 0
         return 0
 
-    cpdef run(self, target):
-        """Call `target`, a function or the name of a method, at each pending position."""
-        cdef Py_ssize_t i = 0, count = self.pending.size()
+    cpdef run(self, target, list only=None):
+        """Call `target`, a function or the name of a method, at the pending positions."""
+        cdef Py_ssize_t i = 0, step, count = self.pending.size() if only is None else len(only)
         cdef list values = list(self.values)
         self.open_pending()
         try:
-            for i in range(count):
-                if self.pending[i]:
+            for step in range(count):
+                i = step if only is None else only[step]
+                if self.pending.at(i):
                     self.fill(values, self.columns, i)
                     result = self.invoke(target, values)
                     self.uniform &= kind_of(TREE_RULES, result) == self.wanted
@@ -274,20 +275,21 @@ cdef class Call:
             self.fill(values, [[leaf] for leaf in leaves], 0)
         else:
             raise ValueError("expected one leaf per operand")
-        keywords = self.keywords or ()
-        positional = len(values) - len(keywords)
-        return tuple(values[:positional]), dict(zip(keywords, values[positional:]))
+        if self.keywords is None:
+            return tuple(values), {}
+        positional = len(values) - len(self.keywords)
+        return tuple(values[:positional]), dict(zip(self.keywords, values[positional:]))
 
     def build_each(self, family):
         """One tree per output, if each result is a tuple of as many tensors; else None."""
         cdef list leaves = list(self.results), trees = []
         cdef Py_ssize_t i, k
         for result in self.results:
-            if type(result) is not tuple or len(result) != len(self.results[0]):
+            if not isinstance(result, tuple) or len(result) != len(self.results[0]):
                 return None
         for k in range(len(self.results[0]) if leaves else 0):
             for i in range(len(leaves)):
-                leaf = (<tuple>self.results[i])[k]
+                leaf = self.results[i][k]
                 if kind_of(TREE_RULES, leaf) != self.wanted:
                     return None
                 replace(leaves, i, <PyObject*>leaf)
@@ -314,16 +316,21 @@ def bind(
     bint peek=False,
     int wanted=TENSOR,
     Rules rules not None=TREE_RULES,
+    bint strict=False,
 ):
-    """Align the trees among the arguments. With `peek`, packed trees stay closed."""
-    return bind_call(args, kwargs, peek, wanted, rules)
+    """Align the trees among the arguments.
+
+    With `peek`, packed trees stay closed. With `strict`, as always among the trees of a list,
+    a leaf does not spread over a subtree.
+    """
+    return bind_call(args, kwargs, peek, wanted, rules, strict)
 
 
-cdef Call bind_call(tuple args, dict kwargs, bint peek, int wanted, Rules rules):
+cdef Call bind_call(tuple args, dict kwargs, bint peek, int wanted, Rules rules, bint strict=False):
     cdef Call call = Call.__new__(Call)
     cdef Py_ssize_t argument, item
     cdef int kind
-    call.wanted = wanted
+    call.wanted, call.strict = wanted, strict
     call.uniform = True
     call.operands = []
     call.values = list(args)

@@ -159,11 +159,14 @@ class Call:
         peek: bool = False,
         wanted: int = TENSOR,
         rules: Any = None,
+        strict: bool = False,
     ) -> None:
+        self.strict = strict
         self.values, self.keywords = [*args, *kwargs.values()], list(kwargs)
         self.places = _places(self.values)
         self.operands = [self.values[a] if i < 0 else self.values[a][i] for a, i in self.places]
         self.wanted, self.uniform, self.grown = wanted, True, False
+        self.has_packed_results = False
         self._align(self.operands[0], rules)
         self.results = list(self.columns[0])
         self.pending = [True] * len(self.results)
@@ -175,11 +178,12 @@ class Call:
         self.columns = [leaves]
         for k, (_, item) in list(enumerate(self.places))[1:]:
             column: list[Any] = []
+            spreads = item < 0 and not self.strict
             try:
-                self.structure.match(self.operands[k], item < 0, leaves, column)
+                self.structure.match(self.operands[k], spreads, leaves, column)
             except errors.Mismatch as mismatch:
                 raise errors.differs(mismatch, k if item < 0 else item, item >= 0) from None
-            if item < 0 and any(is_tree(value) for value in column):
+            if spreads and any(is_tree(value) for value in column):
                 self.grown = True
                 spread = [_spread(leaf, other) for leaf, other in zip(leaves, column)]
                 return self._align(self.structure.build(spread, dict), rules)
@@ -197,8 +201,8 @@ class Call:
         positional = len(values) - len(self.keywords)
         return tuple(values[:positional]), dict(zip(self.keywords, values[positional:]))
 
-    def run(self, target: Any) -> None:
-        for position in self.todo():
+    def run(self, target: Any, only: list[int] | None = None) -> None:
+        for position in self.todo() if only is None else only:
             args, kwargs = self.arguments(position)
             try:
                 result = invoke(target, args, kwargs)

@@ -6,7 +6,7 @@ Column follows if all leaves agree on where the rows went.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -50,10 +50,22 @@ def all_same(values: Sequence[Any]) -> bool:
     return all(same_value(values[0], value) for value in values[1:])
 
 
+def _one_of_each_shape(leaves: list[Any], positions: Iterable[int]) -> Iterable[int]:
+    try:
+        return {leaves[i].shape: i for i in positions}.values()
+    except TypeError:  # symbolic sizes have no hash
+        return positions
+
+
 def _witnesses(call: Call, rows: Sequence[int]) -> list[int]:
-    """The tensor leaves whose first dimensions are the Column's."""
-    leaves = call.columns[0]
-    return [i for i in tensor_positions(call) if leaves[i].shape[: len(rows)] == tuple(rows)]
+    """The tensor leaves whose first dimensions are the Column's. With one operand, leaves of one
+    shape fare alike, so one stands for all.
+    """
+    leaves, rank, rows = call.columns[0], len(rows), tuple(rows)
+    positions: Iterable[int] = tensor_positions(call)
+    if len(call.columns) == 1:
+        positions = _one_of_each_shape(leaves, positions)
+    return [i for i in positions if leaves[i].shape[:rank] == rows]
 
 
 def _first_tensor(result: Any) -> Any:
@@ -77,21 +89,23 @@ def carry(op: Op, engine: Engine, call: Call, carried: list[int], elementwise: b
     if op.name.rstrip("_") in ROW_MIXING:
         refuse_mixing(op, call, carried)
     for position in columns_among(call, carried):
-        column, shared = call.results[position], True
-        for i in _witnesses(call, column.shape):
+        column = call.results[position]
+        # A packed result has the shape of its operands, and new memory.
+        all_packed = call.has_packed_results and torch.Tensor not in map(type, call.results)
+        witnesses = [] if all_packed else _witnesses(call, column.shape)
+        shared = len(witnesses) > 0
+        for i in witnesses:
             leaf, result = call.columns[0][i], _first_tensor(call.results[i])
             shared = shared and result is not None and _is_alias(engine, leaf, result)
             if result is None:
                 continue
-            if result.shape[: column.ndim] != column.shape:
-                raise misaligned(op, call, position)
-            if elementwise and result.ndim != leaf.ndim:
-                raise misaligned(op, call, position)
             dims = [] if elementwise else _dims_used(op, *call.arguments(i))
-            if any(dim % leaf.ndim < column.ndim for dim in dims):
+            across_rows = any(dim % leaf.ndim < column.ndim for dim in dims)
+            across_rows = across_rows or (elementwise and result.ndim != leaf.ndim)
+            if across_rows or result.shape[: column.ndim] != column.shape:
                 raise misaligned(op, call, position)
         # New tensors get their own Column, or a row written to one tree would change both.
-        if not (shared and _witnesses(call, column.shape)):
+        if not shared:
             call.results[position] = column.copy() if engine is native else column.lazy_copy()
 
 
@@ -121,16 +135,17 @@ def _leading(moved: torch.Tensor, rank: int) -> torch.Tensor:
 
 def _rank_of_rows(moved: torch.Tensor, features: torch.Size, rank: int) -> int:
     """How many leading dimensions of `moved` count rows."""
+    kept = moved.ndim - len(features)
+    has_features = kept >= 0 and moved.shape[kept:] == features
     needed = moved.ndim
-    while needed > 0 and (
+    while needed > (kept if has_features else 0) and (
         moved.shape[needed - 1] <= 1
         or moved.stride(needed - 1) == 0
         or bool((moved == moved.narrow(needed - 1, 0, 1)).all())
     ):
         needed -= 1
     # Dimensions of length 1 could be either; the leaf's own trailing shape settles it.
-    kept = moved.ndim - len(features)
-    if kept >= needed and moved.shape[kept:] == features:
+    if has_features and kept >= needed:
         return kept
     return max(needed, min(rank, moved.ndim))
 
@@ -138,6 +153,8 @@ def _rank_of_rows(moved: torch.Tensor, features: torch.Size, rank: int) -> int:
 def _agreed_rows(outputs: list[tuple[torch.Tensor, torch.Size]], rank: int) -> np.ndarray | None:
     ranks = [_rank_of_rows(moved, features, rank) for moved, features in outputs]
     rows = _leading(outputs[0][0], min(ranks)).cpu()
+    if len(outputs) == 1:
+        return rows.numpy()
     for moved, _ in outputs:
         if moved.shape[: rows.ndim] != rows.shape:
             return None

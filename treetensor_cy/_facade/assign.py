@@ -26,12 +26,16 @@ Commit = Callable[[], Any]
 
 def _selected_shape(shape: torch.Size, index: Any, known: dict[Any, Any]) -> tuple[int, ...]:
     """The shape of `leaf[index]`, with bounds checked, without reading the leaf."""
-    used = dims_used_by(index)
+    used = 1 if type(index) is int else dims_used_by(index)
     leading = tuple(shape if used is None else shape[:used])
     if leading not in known:
         blank = torch.empty((), dtype=torch.bool, device="cpu").expand(leading)
-        known[leading] = tuple(blank[on_cpu(index)].shape)
+        known[leading] = tuple(blank[on_cpu(clean_index(index))].shape)
     return (*known[leading], *shape[len(leading) :])
+
+
+def _is_like(value: torch.Tensor, leaf: torch.Tensor) -> bool:
+    return value.dtype is leaf.dtype and value.layout is leaf.layout and value.device == leaf.device
 
 
 def _as_source(value: Any, leaf: torch.Tensor) -> torch.Tensor:
@@ -80,9 +84,12 @@ def _prepare(engine: Engine, call: Call, position: int, known: dict[Any, Any]) -
         check_writable(leaf, [value])
         if 0 in leaf.stride():
             check_not_expanded(leaf[index] if type(index) in (int, slice) else leaf)
-    selected = _selected_shape(leaf.shape, clean_index(index), known)
-    source = _as_source(value, leaf)
-    _check_fit(source, selected)
+    selected = _selected_shape(leaf.shape, index, known)
+    source = value
+    if type(value) is not torch.Tensor or not _is_like(value, leaf):
+        source = _as_source(value, leaf)
+    if source.shape != selected:
+        _check_fit(source, selected)
     return functools.partial(_set_item, leaf, index, source)
 
 

@@ -9,7 +9,7 @@ import torch
 from .._kernels import packing
 from . import names, transfer
 from .engine import Engine, native
-from .leafwise import finish, general
+from .leafwise import finish, general, run_general
 from .op import Args, Call, Kwargs, Op, settle, without
 
 
@@ -69,6 +69,10 @@ def _pending_tensors(call: Call) -> tuple[list[int], list[torch.Tensor]]:
 
 
 def to(op: Op, engine: Engine, args: Args, kwargs: Kwargs) -> Any:
+    if op.name == "to" and len(args) == 2 and type(args[1]) in (str, torch.device) and not kwargs:
+        device = torch.device(args[1])
+        if engine is not native or not transfer.is_staged(device):
+            return run_general(op, engine, (args[0], device), kwargs)
     floats_only = kwargs.get("floats_only", False)
     kwargs = without(kwargs, "floats_only") if kwargs else kwargs
     if not engine.is_tree(args[0]) or engine.has_tree(args[1:], kwargs):

@@ -120,6 +120,8 @@ class Column(RowData, Sequence):
         return self.to_array().tolist()
 
     def copy(self) -> Column:
+        if self.slots.size == self.store.cells.array.size and 0 not in self.slots.strides:
+            return self.lazy_copy()
         return from_array(self.to_array())
 
     __copy__ = copy
@@ -136,6 +138,10 @@ class Column(RowData, Sequence):
         return torch.from_numpy(self.slots)[on_cpu(index)].numpy()
 
     def __getitem__(self, index: Any) -> Any:
+        if type(index) is int and len(self.shape) == 1:
+            return self.store.cells.array[self.slots[index]]
+        if type(index) is slice and index.step is None:
+            return from_slots(self.store, self.slots[index], True)
         return self._select(self.slots_at(index))
 
     def take_numpy(self, index: Any) -> Any:

@@ -15,16 +15,14 @@ NUMERIC_KINDS = "biufc"
 
 def from_numpy(array: np.ndarray) -> torch.Tensor:
     """Shares the array's memory where torch can."""
-    if isinstance(array, np.ma.MaskedArray):
+    if type(array) is not np.ndarray and isinstance(array, np.ma.MaskedArray):
         raise TypeError("a masked array would lose its mask; use array.filled(value)")
-    shareable = array.flags.writeable and array.flags.aligned and array.dtype.isnative
-    if (
-        not shareable
-        or (not array.flags.c_contiguous or 1 in array.shape)
-        and any(stride < 0 or stride % array.itemsize for stride in array.strides)
-    ):
-        array = np.array(array, dtype=array.dtype.newbyteorder("="), order="C")
-    return torch.from_numpy(array)
+    if array.flags.behaved:  # aligned and writable
+        try:
+            return torch.from_numpy(array)
+        except ValueError:  # byte-swapped, or strides that torch cannot express
+            pass
+    return torch.from_numpy(np.array(array, dtype=array.dtype.newbyteorder("="), order="C"))
 
 
 def holds_only_numbers(values: Any) -> bool:
@@ -35,6 +33,9 @@ def holds_only_numbers(values: Any) -> bool:
 
 
 def to_leaf(value: Any, dtype: Any = None, device: Any = None, copy: bool = False) -> Any:
+    is_plain = dtype is None and device is None and not copy
+    if is_plain and type(value) is np.ndarray and value.dtype.kind in NUMERIC_KINDS:
+        return from_numpy(value)
     kind = leaf_kind(type(value))
     if kind == ARRAY and value.dtype.kind not in NUMERIC_KINDS:
         return Column(value) if value.ndim else value[()]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -34,16 +35,28 @@ def leading(operand: Any) -> Leading:
 _WRAPPED = (Leading, np.ndarray)
 
 
+def _padded(value: Any, ndim: int) -> Any:
+    if not isinstance(value, torch.Tensor) or value.ndim >= ndim:
+        return value
+    return value.reshape((*value.shape, *[1] * (ndim - value.ndim)))
+
+
 def _pad_leading(args: Args, kwargs: Kwargs, marked: list[Any]) -> tuple[Args, Kwargs]:
-    ndim = max(getattr(value, "ndim", 0) for value in (*args, *kwargs.values()))
+    ndim = max([getattr(value, "ndim", 0) for value in (*args, *kwargs.values())])
+    padded = tuple([_padded(v, ndim) if i in marked else v for i, v in enumerate(args)])
+    return padded, {key: _padded(v, ndim) if key in marked else v for key, v in kwargs.items()}
 
-    def pad(key: Any, value: Any) -> Any:
-        if key not in marked or not isinstance(value, torch.Tensor):
-            return value
-        return value.reshape((*value.shape, *[1] * (ndim - value.ndim)))
 
-    padded = tuple(pad(index, value) for index, value in enumerate(args))
-    return padded, {key: pad(key, value) for key, value in kwargs.items()}
+def _run_by_rank(call: Call, target: Any, args: Args, marked: list[Any]) -> None:
+    """With one tree, a `leading` tensor needs reshaping only once for each number of dimensions."""
+    by_rank: dict[int, list[int]] = {}
+    least = max([value.ndim for value in args if isinstance(value, torch.Tensor)])
+    for position in call.todo():
+        by_rank.setdefault(call.columns[0][position].ndim, []).append(position)
+    for ndim, positions in by_rank.items():
+        for argument in marked:
+            call.set_argument(argument, _padded(args[argument], max(ndim, least)))
+        call.run(target, positions)
 
 
 def unwrap_operands(target: Any, args: Args, kwargs: Kwargs) -> tuple[Any, Args, Kwargs, list[Any]]:
@@ -80,6 +93,26 @@ def finish(
     return packing.seal(call, Tensor) if packed else assemble(call, carried)
 
 
+def _complete_route(op: Op, engine: Engine, call: Call) -> Any:
+    return finish(op, engine, call, call.odd, call.has_packed_results, op.route != GENERAL_ROUTE)
+
+
+GENERAL_ROUTE = int(routes.Route.GENERAL)
+run_native = routes.Router(Tensor, _complete_route).run
+
+
+def run_general(op: Op, engine: Engine, args: Args, kwargs: Kwargs) -> Any:
+    """For a kind that finds its call to be an ordinary one after all."""
+    if engine is not native:
+        return general(op, engine, args, kwargs)
+    return run_native(_as_general(op.name, op.target), engine, args, kwargs)
+
+
+@functools.lru_cache(maxsize=256)
+def _as_general(name: str, target: Any) -> Op:
+    return Op(name, target, general, GENERAL_ROUTE)
+
+
 def _into(op: Op, engine: Engine, args: Args, kwargs: Kwargs) -> Any:
     out = kwargs["out"]
     if not engine.has_tree((out,), {}):
@@ -111,7 +144,12 @@ def compute(
     if fast and len(call.results) >= packing.MIN_PACKED_LEAVES:
         packed = packing.compute(call, target)
         grouping.run_foreach(call, names.FOREACH.get(op.name), False)
-    call.run(target)
+    call.has_packed_results = packed
+    one_tree = marked and len(call.operands) == 1 and not kwargs
+    if one_tree and all(isinstance(args[argument], torch.Tensor) for argument in marked):
+        _run_by_rank(call, op.target, args, marked)
+    else:
+        call.run(target)
     return call, carried, packed, marked
 
 
@@ -166,7 +204,7 @@ def inspect(op: Op, engine: Engine, args: Args, kwargs: Kwargs) -> Any:
     call = engine.bind(args, kwargs)
     carried = settle(engine, call) if call.odd else []
     call.run(op.target)
-    if op.name == "tolist":
+    if carried and op.name == "tolist":
         for position in alignment.columns_among(call, carried):
             call.results[position] = call.results[position].tolist()
     if op.name in ("shape", "size") and len(args) + len(kwargs) == 1:

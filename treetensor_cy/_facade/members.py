@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -25,10 +26,6 @@ def named(wrapper: Callable[..., Any], name: str, original: Any, owner: str) -> 
     wrapper.__module__ = "treetensor_cy"
     wrapper.__doc__ = getattr(original, "__doc__", None)
     return wrapper
-
-
-def _reader(name: str) -> Callable[[Any], Any]:
-    return lambda leaf: getattr(leaf, name)
 
 
 def _set_grad(tree: Any, grad: Any) -> None:
@@ -63,7 +60,7 @@ def _add_torch_members() -> None:
             wrapper = _where_method if name == "where" else wrap_method(name, name)
             add_member(Tensor, name, named(wrapper, name, original, "Tensor"))
         else:
-            getter = wrap_method(name, _reader(name))
+            getter = wrap_method(name, operator.attrgetter(name))
             add_member(Tensor, name, property(getter, _SETTERS.get(name), doc=original.__doc__))
 
 

@@ -15,7 +15,7 @@ from . import alignment, names
 from .classes import Tensor
 from .convert import to_leaf
 from .engine import Engine, current, native
-from .leafwise import finish, general
+from .leafwise import finish, general, run_native
 from .nested import NestedTensor
 from .op import (
     Args,
@@ -29,7 +29,7 @@ from .op import (
     where_is,
     without,
 )
-from .results import assemble, run_native
+from .results import PerOutput, assemble
 
 
 def move(op: Op, engine: Engine, args: Args, kwargs: Kwargs) -> Any:
@@ -47,12 +47,17 @@ def split(op: Op, engine: Engine, args: Args, kwargs: Kwargs) -> Any:
     """Gives torch the sizes of the pieces, with which it makes the same views in half the time."""
     if engine is native and len(args) == 2 and not kwargs and type(args[1]) is int and args[1] > 0:
         call = engine.bind(args, kwargs)
+        carried = settle(engine, call) if call.odd else []
         length = rows.common_length(call)
         if length > 0:
             whole, rest = divmod(length, args[1])
             call.set_argument(1, [args[1]] * whole + [rest] * (rest > 0))
             call.run(torch.split_with_sizes)
-            return call.build_each(Tensor)
+            for position in alignment.columns_among(call, carried):
+                column = call.results[position]
+                starts = range(0, len(column), args[1])
+                call.results[position] = PerOutput(column[at : at + args[1]] for at in starts)
+            return assemble(call, carried, True)
     return move(op, engine, args, kwargs)
 
 
@@ -84,6 +89,12 @@ def clean_index(index: Any) -> Any:
     return index
 
 
+def _keeps_first_dim(index: Any) -> bool:
+    """As in `t[:, 0]`, whose views share a Column of one dimension with the tree."""
+    is_basic = type(index) is tuple and all(type(part) in (int, slice) for part in index)
+    return is_basic and index[0] == slice(None)
+
+
 def get_rows(tree: Any, index: Any) -> Any:
     engine = current()
     return (run_native if engine is native else _index)(INDEX, engine, (tree, index), {})
@@ -109,6 +120,8 @@ def _index(op: Op, engine: Engine, args: Args, kwargs: Kwargs) -> Any:
         call.put(position, call.columns[0][position])
     call.run(operator.getitem)
     used = dims_used_by(index)
+    if used is not None and used > 1 and _keeps_first_dim(index):
+        carried = [i for i in carried if getattr(call.results[i], "ndim", 0) > 1]
     for position in alignment.columns_among(call, carried):
         column = call.results[position]
         if used is None or used > column.ndim:

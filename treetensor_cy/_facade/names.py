@@ -1,5 +1,6 @@
 """torch's names, sorted by what they mean for a tree. Other names take the general path."""
 
+import functools
 import operator
 from collections.abc import Iterator
 from typing import Any
@@ -161,6 +162,11 @@ def all_operators() -> Iterator[tuple[str, Any, str, bool]]:
 @constant_when_compiled
 def dim_parameter(name: str) -> tuple[int, Any]:
     """Where an operator takes its dim, and the default; (-1, None) if it takes none."""
+    return _dim_in_schema(name)
+
+
+@functools.cache
+def _dim_in_schema(name: str) -> tuple[int, Any]:
     if name == "msort":
         return -1, 0
     packet = getattr(torch.ops.aten, name, None) if name.isidentifier() else None

@@ -36,7 +36,12 @@ def gather_pieces(engine: Engine, call: Call) -> Pieces:
         leaf = call.columns[0][position]
         if isinstance(leaf, TensorLike):
             leaf = leaf.elements()
-        if len(remaining) > 3 and leaf.numel() <= _SMALL_NUMEL and _is_joinable(leaf):
+        if (
+            len(remaining) > 3
+            and leaf.numel() <= _SMALL_NUMEL
+            and _is_joinable(leaf)
+            and not leaf.requires_grad
+        ):
             small.setdefault((leaf.dtype, leaf.device), []).append(leaf.flatten())
         else:
             pieces.append(leaf)
@@ -62,7 +67,7 @@ def _is_inexact(dtype: torch.dtype) -> bool:
 
 
 def joint_dtype(pieces: Pieces) -> torch.dtype:
-    dtypes = [piece.dtype for piece in pieces]
+    dtypes = list({piece.dtype: None for piece in pieces})
     dtype = functools.reduce(torch.promote_types, dtypes)
     if _is_inexact(dtype) and not all(_is_inexact(other) for other in dtypes):
         return torch.promote_types(dtype, torch.float32)
@@ -76,10 +81,9 @@ def _wide(dtype: torch.dtype, device: torch.device) -> torch.dtype:
 
 
 def _stack(partials: Pieces, dtype: torch.dtype) -> torch.Tensor:
-    device = partials[0].device
-    if all(part.dtype == partials[0].dtype and part.device == device for part in partials):
+    if len({(partial.dtype, partial.get_device()) for partial in partials}) == 1:
         return torch.stack(partials).to(dtype)
-    return torch.stack([partial.to(device, dtype) for partial in partials])
+    return torch.stack([partial.to(partials[0].device, dtype) for partial in partials])
 
 
 def _float_sum(piece: torch.Tensor, wide: torch.dtype) -> torch.Tensor:
@@ -100,10 +104,11 @@ def on_host(name: str, pieces: Pieces) -> torch.Tensor:
 def _accumulate(name: str, pieces: Pieces, dtype: torch.dtype, cast: bool) -> torch.Tensor:
     """`sum` or `prod`, in the wide form of `dtype`; with `cast`, of the values as `dtype`."""
     reduce, wide = getattr(torch, name), _wide(dtype, pieces[0].device)
+    is_float_sum = name == "sum" and dtype in _NATIVE_FLOATS
     partials = []
     for piece in pieces:
-        if name == "sum" and piece.dtype == dtype and dtype in _NATIVE_FLOATS:
-            partials.append(_float_sum(piece, wide))
+        if is_float_sum and piece.dtype == dtype:
+            partials.append(piece.sum() if len(pieces) > 3 else _float_sum(piece, wide))
         else:
             partials += [reduce(b.to(dtype) if cast else b, dtype=wide) for b in blocks(piece)]
     return partials[0] if len(partials) == 1 else reduce(_stack(partials, wide))

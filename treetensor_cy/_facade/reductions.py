@@ -8,13 +8,13 @@ from typing import Any
 import torch
 
 from .._core import errors
-from .._core.containers import TensorLike
+from .._core.containers import TENSOR, TREE_RULES, TensorLike
 from .._kernels import packing
 from . import alignment, pieces
 from .column import same_value
 from .convert import to_leaf
 from .engine import Engine, native
-from .leafwise import elementwise, general
+from .leafwise import elementwise, general, run_general
 from .op import Args, Call, Kwargs, Op, convert_at, first_argument, is_raw, settle, without
 
 WHOLE: dict[str, Callable[..., torch.Tensor]] = {
@@ -30,6 +30,7 @@ WHOLE: dict[str, Callable[..., torch.Tensor]] = {
     "count_nonzero": pieces.count_nonzero,
     "norm": pieces.norm,
 }
+_TENSORS = (torch.Tensor, TensorLike)
 _SUBTRACT = Op("sub", torch.sub, elementwise)
 
 
@@ -60,6 +61,8 @@ def _split_at_dim(name: str, args: Args, kwargs: Kwargs) -> tuple[Any, Args, Arg
 def reduction(op: Op, engine: Engine, args: Args, kwargs: Kwargs) -> Any:
     if len(args) == 1 and not kwargs and op.name != "norm":
         return _whole(op.name, engine, args[0], (), kwargs)
+    if len(args) == 2 and type(args[1]) is int and not kwargs and op.name != "norm":
+        return run_general(op, engine, args, kwargs)
     args, kwargs = first_argument(args, kwargs)
     reduce, kwargs = kwargs.get("reduce"), without(kwargs, "reduce")
     dim, before, after = _split_at_dim(op.name, args, kwargs)
@@ -108,28 +111,30 @@ def _holds_everywhere(engine: Engine, call: Call, test: Callable[..., Any]) -> b
         if not alignment.all_same(alignment.values_at(call, position)):
             return False
     positions = call.todo()
-    if engine is native and len(call.columns) == 2:
+    if engine is native and len(call.columns) == 2 and len(positions) > 3:
         try:
-            if not all(test(*buffers) for buffers in packing.coalesce(call)):
-                return False
+            for buffers in packing.coalesce(call):
+                if not test(*buffers):
+                    return False
             positions = call.todo()
         except RuntimeError:
             call.open()  # leaf by leaf, the same error comes with its path
     call.open_pending()
-    for position in positions:
-        try:
+    position = 0
+    try:
+        for position in positions:
             if not test(*call.arguments(position)[0]):
                 return False
-        except Exception as error:
-            errors.add_path(error, call.structure.path(position))
-            raise
+    except Exception as error:
+        errors.add_path(error, call.structure.path(position))
+        raise
     return True
 
 
 def _equal_leaves(left: Any, right: Any) -> bool:
-    if not all(isinstance(leaf, (torch.Tensor, TensorLike)) for leaf in (left, right)):
-        return same_value(left, right)
-    return torch.equal(left, right)
+    if isinstance(left, _TENSORS) and isinstance(right, _TENSORS):
+        return torch.equal(left, right)
+    return same_value(left, right)
 
 
 def _pair(args: Args, kwargs: Kwargs) -> tuple[list[Any], Args, Kwargs]:
@@ -139,19 +144,18 @@ def _pair(args: Args, kwargs: Kwargs) -> tuple[list[Any], Args, Kwargs]:
 
 
 def equal(op: Op, engine: Engine, args: Args, kwargs: Kwargs) -> bool:
-    pair, _, _ = _pair(args, kwargs)
-    if not all(engine.is_tree(operand) for operand in pair):
+    pair = list(args) if len(args) == 2 else _pair(args, kwargs)[0]
+    if not engine.is_tree(pair[0]) or not engine.is_tree(pair[1]):
         return False
     try:
-        # In a list, a leaf does not spread over a subtree.
-        engine.bind((pair,), {}, True)
+        call = engine.bind(tuple(pair), {}, True, TENSOR, TREE_RULES, True)
     except KeyError:
         return False
-    call = engine.bind(tuple(pair), {}, True)
-    for k in [k for k in (0, 1) if is_raw(pair[k])]:
-        for position in call.odd:
-            convert_at(call, k, position)
-    return _holds_everywhere(engine, call, _equal_leaves)
+    for position in call.odd:
+        for k in (0, 1):
+            if is_raw(pair[k]):
+                convert_at(call, k, position)
+    return _holds_everywhere(engine, call, _equal_leaves if call.odd else torch.equal)
 
 
 def allclose(op: Op, engine: Engine, args: Args, kwargs: Kwargs) -> bool:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from .._core.containers import TensorLike, is_namedtuple
-from .._kernels.routes import Router
 from .classes import Object, Size, Tensor
 from .column import Column
 from .op import Call, where_is
@@ -24,10 +24,9 @@ def assemble(call: Call, carried: list[int], several: bool = False) -> Any:
     if call.uniform and not several:
         return call.build(Tensor)
     trees = None if carried else call.build_each(Tensor)
-    return trees or assemble_as(call, carried, Tensor, _TENSORS, several)
-
-
-run_native = Router(Tensor, assemble).run
+    if trees:
+        return _like_outputs(call.results[0], trees)
+    return assemble_as(call, carried, Tensor, _TENSORS, several)
 
 
 def assemble_as(
@@ -84,8 +83,8 @@ def _repeated(value: Any, count: int) -> list[Any]:
     return [value.copy() if isinstance(value, Column) else value for _ in range(count)]
 
 
-def _like_outputs(example: Any, trees: list[Any]) -> Any:
+def _like_outputs(example: Any, trees: Sequence[Any]) -> Any:
     cls = type(example)
-    if is_namedtuple(cls):
+    if cls is not tuple and is_namedtuple(cls):
         return cls(*trees)
     return cls(trees) if cls.__module__ == "torch.return_types" else tuple(trees)

@@ -13,10 +13,10 @@ from .._kernels.routes import Route
 from . import casts, inplace, leafwise, moves, names, reductions
 from .classes import Object
 from .engine import Engine, constant_when_compiled, current, native
-from .op import Args, Kind, Kwargs, Op, settle
-from .results import run_native
+from .leafwise import run_native
+from .op import Args, Kind, Kwargs, Op, settle, without
 
-_, _LEAFWISE, _ELEMENTWISE, _IN_PLACE, _JOIN, _ = map(int, Route)
+_, _GENERAL, _MOVE, _ELEMENTWISE, _IN_PLACE, _JOIN, _ = map(int, Route)
 
 
 def _common(op: Op, engine: Engine, args: Args, kwargs: Kwargs) -> Any:
@@ -85,8 +85,11 @@ def _by_keyword(op: Op, engine: Engine, args: Args, kwargs: Kwargs) -> Any:
         op.name in names.ELEMENTWISE and len(args) > 1 and args[-1] is True
     ):
         return inplace.in_place(op, engine, args, kwargs)
-    kwargs = {key: value for key, value in kwargs.items() if key != "inplace"}
-    return KINDS.get(op.name, leafwise.general)(op, engine, args, kwargs)
+    if op.name not in names.ELEMENTWISE:
+        return leafwise.general(op, engine, args, kwargs)
+    kwargs = without(kwargs, "inplace") if len(kwargs) > ("inplace" in kwargs) else {}
+    op = Op(op.name, op.target, leafwise.elementwise, _ELEMENTWISE)
+    return (run_native if engine is native else op.kind)(op, engine, args, kwargs)
 
 
 def _route(name: str, kind: Kind) -> tuple[int, Any]:
@@ -98,8 +101,9 @@ def _route(name: str, kind: Kind) -> tuple[int, Any]:
         return _IN_PLACE, names.FOREACH.get(name)
     if name in ("stack", "cat", "concat", "concatenate"):
         return _JOIN, name == "stack"
-    leaf_by_leaf = kind in (leafwise.general, moves.move) and name not in names.SPLITS
-    return (_LEAFWISE if leaf_by_leaf else 0), None
+    if kind is moves.move and name not in names.SPLITS:
+        return _MOVE, None
+    return (_GENERAL if kind is leafwise.general else 0), None
 
 
 def make_op(name: str, target: Any) -> Op:

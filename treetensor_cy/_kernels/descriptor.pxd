@@ -33,7 +33,8 @@ cdef enum Origin:
 cdef struct Leaf:
     char* data         # first element
     int64_t* shape     # borrowed from the described object
-    int64_t* strides   # in elements; NULL means row-major
+    int64_t* strides   # NULL means row-major
+    int stride_unit    # bytes per unit of `strides`: for a tensor, its itemsize
     int64_t numel
     int ndim
     int itemsize
@@ -42,5 +43,5 @@ cdef struct Leaf:
     int device         # 0 for the CPU
     bint dense         # has exactly the strides of a new row-major tensor
     bint dense_rows    # so has each row, and rows do not overlap
-    bint frozen        # an inference tensor, seen from outside inference mode
+    bint frozen        # a read-only array, or an inference tensor outside inference mode
     int64_t scratch[2]  # holds the value of a number, so do not copy such a Leaf

@@ -38,7 +38,8 @@ cdef list foreach_groups(Call call, bint takes_tensor_scalar):
     for i in range(call.pending.size()):
         if call.pending[i] and waiting < MIN_CPU_LEAVES:
             waiting += 1
-            on_device |= locate((<list>call.columns[0])[i], &first) and first.device != 0
+            if waiting <= 2:
+                on_device |= locate((<list>call.columns[0])[i], &first) and first.device != 0
     if waiting < (MIN_LEAVES if on_device else MIN_CPU_LEAVES):
         return []
     if call.places[0].argument != 0 or not read_mode(&mode):

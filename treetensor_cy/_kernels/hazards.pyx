@@ -38,13 +38,13 @@ cdef bint add_span(
         return kind != TENSOR and kind != ARRAY
     if leaf.numel == 0 or leaf.origin == FROM_PACK or leaf.data == <char*>leaf.scratch:
         return True
-    cdef int64_t extent = leaf.numel
-    if not leaf.dense:
-        extent = 1
-        for dim in range(leaf.ndim):
-            extent += (leaf.shape[dim] - 1) * leaf.strides[dim]
     cdef size_t start = <size_t>leaf.data
-    spans.push_back(Span(start, start + extent * leaf.itemsize, position, written))
+    cdef size_t stop = start + (leaf.numel if leaf.dense else 1) * leaf.itemsize
+    cdef int64_t reach
+    for dim in range(0 if leaf.dense else leaf.ndim):
+        reach = (leaf.shape[dim] - 1) * leaf.strides[dim] * leaf.stride_unit
+        start, stop = start + min(reach, 0), stop + max(reach, 0)
+    spans.push_back(Span(start, stop, position, written))
     return True
 
 

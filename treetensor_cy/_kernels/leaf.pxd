@@ -35,4 +35,6 @@ cdef inline bint same_shape(int64_t* left, int64_t* right, int ndim) noexcept no
 
 cdef inline int64_t row_stride(Leaf* leaf) noexcept nogil:
     """In bytes, for a leaf with at least one dimension and one element."""
-    return leaf.itemsize * (leaf.numel // leaf.shape[0] if leaf.dense else leaf.strides[0])
+    if leaf.dense:
+        return leaf.numel // leaf.shape[0] * leaf.itemsize
+    return leaf.strides[0] * leaf.stride_unit

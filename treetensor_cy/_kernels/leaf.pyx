@@ -133,6 +133,7 @@ cdef bint read_through_table(obj, Leaf* leaf) noexcept:
         return False
     leaf.itemsize = view.bits >> 3
     leaf.dtype = BY_CODE_AND_SIZE[view.code][leaf.itemsize]
+    leaf.stride_unit = leaf.itemsize
     leaf.data = <char*>view.data + view.byte_offset
     leaf.device = 0 if view.device_type == DL_CPU else 1 + view.device_id
     measure(leaf, view.ndim, view.shape, view.strides)
@@ -153,6 +154,7 @@ cdef inline bint read_plain_cpu(obj, int64_t* impl, Leaf* leaf) noexcept:
     if start == NULL or dtype == UNKNOWN:
         return False
     leaf.dtype, leaf.itemsize, leaf.device = dtype, SIZES[<int>dtype], 0
+    leaf.stride_unit = leaf.itemsize
     leaf.data = start + impl[fields.offset] * SIZES[<int>dtype]
     return True
 
@@ -176,13 +178,13 @@ cdef bint describe(obj, Leaf* leaf, Mode* mode) except -1:
 cdef bint can_write(obj, Leaf* leaf) noexcept:
     """For a described leaf. Its version is then the writer's to bump."""
     if leaf.frozen or leaf.origin != FROM_TENSOR:
-        return False
+        return not leaf.frozen and type(obj) is cnp.ndarray
     cdef int64_t* storage = <int64_t*>impl_of(<PyObject*>obj)[fields.storage]
     return storage[fields.deleter] != fields.lazy_deleter
 
 
 cdef bint describe_data(obj, Leaf* leaf, Mode* mode) except -1:
-    """Accepts also a row-major array or a number. A Python float is described as float64."""
+    """Accepts also an array or a number. A Python float is described as float64."""
     return describe(obj, leaf, mode) or read_array(obj, leaf) or read_number(obj, leaf)
 
 
@@ -216,12 +218,15 @@ cdef bint read_array(obj, Leaf* leaf) except -1:
         return False
     cdef cnp.ndarray array = <cnp.ndarray>obj
     cdef int number = cnp.PyArray_TYPE(array)
-    if number >= 32 or not cnp.PyArray_ISCARRAY_RO(array):
+    if number >= 32 or not cnp.PyArray_ISBEHAVED_RO(array):
         return False
     start_dense(leaf, BY_NUMPY_TYPE[number], FROM_ARRAY)
     leaf.data, leaf.numel = cnp.PyArray_BYTES(array), cnp.PyArray_SIZE(array)
     leaf.shape, leaf.ndim = <int64_t*>cnp.PyArray_DIMS(array), cnp.PyArray_NDIM(array)
-    leaf.dense_rows = leaf.ndim > 0
+    leaf.strides, leaf.stride_unit = <int64_t*>cnp.PyArray_STRIDES(array), 1
+    leaf.dense = cnp.PyArray_IS_C_CONTIGUOUS(array)
+    leaf.dense_rows = leaf.dense and leaf.ndim > 0
+    leaf.frozen = not cnp.PyArray_ISWRITEABLE(array)
     return leaf.dtype != UNKNOWN and leaf.numel > 0
 
 

@@ -6,13 +6,14 @@ seen by the user, so they cannot go stale; opening copies each leaf into a tenso
 
 cimport cython
 from libc.stdint cimport int64_t, uint64_t
-from libc.string cimport memcpy
+from libc.string cimport memcpy, memset
 from libcpp.vector cimport vector
 
 from treetensor_cy._core.call cimport Call, bind_call
 from treetensor_cy._core.kinds cimport CONSTANT, NUMBER, TENSOR, TREE, kind_of
 from treetensor_cy._core.node cimport new_packed_node
 from treetensor_cy._core.structure cimport Packed
+from treetensor_cy._kernels.copying cimport is_readable, read_all
 from treetensor_cy._kernels.descriptor cimport (
     BFLOAT16,
     FLOAT16,
@@ -30,11 +31,10 @@ from treetensor_cy._kernels.leaf cimport (
     copy_of,
     describe,
     dtype_of,
-    locate,
     new_tensor,
     same_shape,
 )
-from treetensor_cy._kernels.torch_state cimport Mode, read_mode
+from treetensor_cy._kernels.torch_state cimport Mode, read_mode, torch_access
 
 import torch
 
@@ -43,6 +43,11 @@ from treetensor_cy._core import containers
 
 cdef enum:
     MAX_OPERANDS = 4
+
+cdef enum Purpose:
+    COMPUTING
+    UPDATING
+    REDUCING
 
 # From the sweep in docs/performance.md. A buffer stays in the cache and on one thread.
 cdef int64_t MAX_LEAF_NUMEL = 1024
@@ -54,6 +59,7 @@ cdef size_t NUMEL_PER_CALL = 2048
 MIN_PACKED_LEAVES = MIN_LEAVES
 
 cdef object increment_version = torch._C._increment_version
+cdef object is_grad_enabled = torch.is_grad_enabled
 cdef object is_inference_mode_enabled = torch.is_inference_mode_enabled
 
 
@@ -92,6 +98,7 @@ cdef class Plan:
     cdef Py_ssize_t operands
     cdef vector[Leaf] leaves  # `operands` of them per position
     cdef vector[Group] groups
+    cdef bint any_strides  # the result does not take its strides from the operands
     cdef DType scalar_dtype  # of the 0-d tensors among the other arguments
 
     cdef bint accepts_other_arguments(self) except -1:
@@ -126,7 +133,9 @@ cdef class Plan:
             leaf = first + k
             if not describe((<list>self.call.columns[k])[i], leaf, &self.mode):
                 return 0
-            if not leaf.dense or leaf.numel > limit or leaf.ndim > MAX_DIMS:
+            if not (is_readable(leaf) if self.any_strides else leaf.dense):
+                return 0
+            if leaf.numel > limit or leaf.ndim > MAX_DIMS:
                 return 0
             if leaf.ndim != first.ndim or not same_shape(leaf.shape, first.shape, leaf.ndim):
                 return 0
@@ -202,7 +211,7 @@ cdef class Plan:
             buffer = new_tensor(leaf.dtype, 1, &group.numel, &target)
             for i in group.positions:
                 leaf = &self.leaves[i * self.operands + k]
-                memcpy(target, leaf.data, leaf.numel * leaf.itemsize)
+                read_all(target, leaf)
                 target += leaf.numel * leaf.itemsize
         return buffer
 
@@ -242,21 +251,32 @@ cdef class Plan:
         return 0
 
 
-cdef bint has_small_leaves(Call call, int64_t limit, size_t wanted) except -1:
+cdef bint has_small_leaves(Call call, int64_t limit, Purpose purpose) except -1:
+    """A first look, cheaper than a plan that comes to nothing."""
     cdef Leaf leaf
-    cdef size_t found = 0
+    cdef Mode mode = Mode(is_grad_enabled(), False)
+    cdef size_t found[16]
+    cdef int kind
+    memset(found, 0, sizeof(found))
+    if torch_access().table == NULL:
+        return False
     for tensor in <list>call.columns[0]:
-        found += locate(tensor, &leaf) and leaf.numel <= limit and leaf.device == 0
-        if found == wanted:
+        if not describe(tensor, &leaf, &mode) or leaf.numel > limit:
+            continue
+        if leaf.origin == FROM_PACK:
+            return True
+        kind = UNKNOWN if purpose == UPDATING else leaf.dtype
+        found[kind] += leaf.dense or purpose == REDUCING
+        if found[kind] == (2 if purpose == REDUCING else MIN_LEAVES):
             return True
     return False
 
 
-cdef Plan plan_for(Call call, int64_t limit, DType unchanged=UNKNOWN, size_t fewest=MIN_LEAVES):
-    if len(call.columns) > MAX_OPERANDS or not has_small_leaves(call, limit, fewest):
+cdef Plan plan_for(Call call, int64_t limit, Purpose purpose, DType unchanged=UNKNOWN):
+    if len(call.columns) > MAX_OPERANDS or not has_small_leaves(call, limit, purpose):
         return None
     cdef Plan plan = Plan.__new__(Plan)
-    plan.call, plan.operands = call, len(call.columns)
+    plan.call, plan.operands, plan.any_strides = call, len(call.columns), purpose == REDUCING
     if not read_mode(&plan.mode) or not plan.accepts_other_arguments():
         return None
     plan.sort_positions(limit, unchanged)
@@ -269,7 +289,7 @@ def compute(Call call not None, target, cast_to=None):
     Leaves whose dtype is already `cast_to` are left pending: torch returns them as they are.
     """
     cdef Plan plan = plan_for(
-        call, MAX_LEAF_NUMEL, UNKNOWN if cast_to is None else dtype_of(cast_to)
+        call, MAX_LEAF_NUMEL, COMPUTING, UNKNOWN if cast_to is None else dtype_of(cast_to)
     )
     cdef Leaf output
     cdef size_t g
@@ -324,10 +344,13 @@ cdef class Update:
         cdef Leaf output
         cdef Group* group
         self.buffers = []
-        self.plan = plan_for(call, MAX_LEAF_NUMEL)
+        self.plan = plan_for(call, MAX_LEAF_NUMEL, UPDATING)
         for g in range(0 if self.plan is None else self.plan.groups.size()):
             group = &self.plan.groups[g]
-            if not self.plan.is_worthwhile(group) or not self.is_writable(group):
+            # With several dtypes, even a small group is cheaper than checking it in advance.
+            if self.plan.groups.size() == 1 and not self.plan.is_worthwhile(group):
+                continue
+            if not self.is_writable(group):
                 continue
             buffer = self.plan.compute(group, target, &output)
             if buffer is not None:
@@ -364,7 +387,7 @@ cdef class Update:
 
 def coalesce(Call call not None):
     """For reductions: the small leaves joined into buffers, one tuple of operands per group."""
-    cdef Plan plan = plan_for(call, MAX_REDUCED_NUMEL, UNKNOWN, 2)
+    cdef Plan plan = plan_for(call, MAX_REDUCED_NUMEL, REDUCING)
     cdef size_t g, i
     cdef list pieces = []
     for g in range(0 if plan is None else plan.groups.size()):
@@ -389,6 +412,8 @@ def float_pieces(tree):
         dtype = leaf.dtype
     if dtype != FLOAT32 and dtype != FLOAT64:
         return None
+    if call.pending.size() == 1 and leaf.origin != FROM_PACK:
+        return call.results
     pieces = [buffers[0] for buffers in coalesce(call)]
     call.open_pending()
     return pieces + [call.results[i] for i in range(call.pending.size()) if call.pending[i]]

@@ -1,11 +1,11 @@
 """The commonest calls, from arguments to result without a Python frame.
 
-A route takes only calls in which every leaf is a tensor and no argument needs converting. It
+A route takes only calls in which no leaf or argument needs converting or moving by rows. It
 returns None for any other, which the facade's kinds then handle in full.
 """
 
 from treetensor_cy._core.call cimport Call, bind_call
-from treetensor_cy._core.kinds cimport ARRAY, CONSTANT, TENSOR, TREE, Rules, kind_of
+from treetensor_cy._core.kinds cimport ARRAY, COLUMN, CONSTANT, TENSOR, TREE, Rules, kind_of
 from treetensor_cy._core.node cimport open_node
 
 from treetensor_cy._core import containers
@@ -14,7 +14,8 @@ from treetensor_cy._kernels import grouping, hazards, packing, rows
 
 cpdef enum Route:
     NO_ROUTE
-    LEAFWISE     # one torch call per leaf
+    GENERAL      # one torch call per leaf
+    MOVE         # the same, but it would have to move a Column
     ELEMENTWISE  # packed, with a foreach kernel or a cast dtype as its detail
     IN_PLACE
     JOIN         # its detail says whether it stacks
@@ -44,6 +45,33 @@ cdef bint needs_facade(values) except -1:
     return False
 
 
+cdef bint is_basic_index(index) except -1:
+    if type(index) is not tuple:
+        return type(index) is int or type(index) is slice or index is None or index is Ellipsis
+    for part in <tuple>index:
+        if type(part) is tuple or not is_basic_index(part):
+            return False
+    return True
+
+
+cdef bint skip_carried(Call call, bint keeps_rows) except -1:
+    """Settle the odd positions, if they hold only constants and Columns that stay in place."""
+    cdef int kind
+    if len(call.operands) > 1 and not keeps_rows:
+        return False
+    for position in call.odd:
+        for k in range(len(call.operands)):
+            value = (<list>call.columns[k])[position]
+            kind = kind_of(RULES, value)
+            if kind_of(RULES, call.operands[k]) != TREE or isinstance(value, (tuple, list)):
+                return False
+            if kind != CONSTANT and not (kind == COLUMN and keeps_rows):
+                return False
+    for position in call.odd:
+        call.finish(position, call.results[position])
+    return True
+
+
 cdef object elementwise(Call call, target, detail, family):
     cdef bint packed = False
     if len(call.results) >= MIN_LEAVES:
@@ -52,12 +80,13 @@ cdef object elementwise(Call call, target, detail, family):
         if is_foreach:
             run_foreach(call, detail, False)
     call.run(target)
-    return seal(call, family) if packed else built(call, family)
+    call.has_packed_results = packed
+    return seal(call, family) if packed and not call.odd else built(call, family)
 
 
 cdef object built(Call call, family):
-    """The tree, or the call itself if its results need sorting out."""
-    return call.structure.build(call.results, family) if call.uniform else call
+    """The tree, or the call itself if the facade has to look at its results."""
+    return call.structure.build(call.results, family) if call.uniform and not call.odd else call
 
 
 cdef object in_place(Call call, target, foreach):
@@ -73,12 +102,12 @@ cdef object in_place(Call call, target, foreach):
     if update is not None:
         update.commit()
         run_foreach(call, foreach, True)
-    call.run_writes(target, ())
+    call.run_writes(target, call.odd)
     return call.operands[0]
 
 
 cdef object take(int route, target, detail, family, tuple args, dict kwargs):
-    """The result; or the finished `Call` if not all its results are tensors; or None."""
+    """The result; or the finished `Call` if the facade has to complete it; or None."""
     if kwargs and (not are_plain(kwargs) or needs_facade(kwargs.values())):
         return None
     if not args or (route != INDEX and needs_facade(args)):
@@ -88,9 +117,9 @@ cdef object take(int route, target, detail, family, tuple args, dict kwargs):
             return None
         open_node(args[0])
 
-    cdef bint is_view = route == INDEX and (type(args[1]) is int or type(args[1]) is slice)
-    cdef Call call = bind_call(args, kwargs, route != LEAFWISE and not is_view, TENSOR, RULES)
-    if call.odd:
+    cdef bint is_view = route == INDEX and is_basic_index(args[1])
+    cdef Call call = bind_call(args, kwargs, route > MOVE and not is_view, TENSOR, RULES)
+    if call.odd and (route == JOIN or not skip_carried(call, route in (GENERAL, ELEMENTWISE))):
         return None
     if route == ELEMENTWISE:
         return elementwise(call, target, detail, family)
@@ -120,10 +149,10 @@ cdef object take(int route, target, detail, family, tuple args, dict kwargs):
 cdef class Router:
     """Runs an operation by its route if it can, and by its kind if not."""
 
-    cdef object family, assemble
+    cdef object family, complete
 
-    def __init__(self, family, assemble):
-        self.family, self.assemble = family, assemble
+    def __init__(self, family, complete):
+        self.family, self.complete = family, complete
 
     def run(self, op, engine, tuple args not None, dict kwargs not None):
         if not isinstance(op, tuple):
@@ -132,5 +161,5 @@ cdef class Router:
         if route:
             result = take(route, target, detail, self.family, args, kwargs)
             if result is not None:
-                return self.assemble(result, []) if type(result) is Call else result
+                return self.complete(op, engine, result) if type(result) is Call else result
         return kind(op, engine, args, kwargs)

@@ -10,6 +10,7 @@ from libcpp.vector cimport vector
 
 from treetensor_cy._core.call cimport Call
 from treetensor_cy._core.structure cimport Structure, new_structure
+from treetensor_cy._kernels.copying cimport copy_bytes, is_readable, read_all
 from treetensor_cy._kernels.descriptor cimport (
     FLOAT32,
     FLOAT64,
@@ -31,7 +32,7 @@ from treetensor_cy._kernels.leaf cimport (
     new_tensor,
     row_stride,
 )
-from treetensor_cy._kernels.selection cimport Selection, copy_bytes, select_rows
+from treetensor_cy._kernels.selection cimport Selection, select_rows
 from treetensor_cy._kernels.torch_state cimport Mode, read_mode
 
 import torch
@@ -51,7 +52,7 @@ cdef inline bint is_better_threaded(double size) except -1:
 
 cdef inline bint describe_sample(obj, Leaf* leaf, Mode* mode, DType floats) except -1:
     """`floats` is the dtype that a Python float becomes."""
-    if not describe_data(obj, leaf, mode) or not leaf.dense:
+    if not describe_data(obj, leaf, mode) or not is_readable(leaf):
         return False
     cdef double wide
     cdef float narrow
@@ -79,6 +80,9 @@ cdef object join_leaves(Leaf* leaves, Py_ssize_t count, int64_t dim, bint stacki
         leaf = leaves + k
         if leaf.dtype != first.dtype or leaf.ndim != first.ndim:
             return None
+        # From four dimensions on, strides can make torch choose another memory format.
+        if not leaf.dense and (dim > 0 or ndim > 3):
+            return None
         for d in range(first.ndim):
             if leaf.shape[d] != first.shape[d] and (stacking or d != dim):
                 return None
@@ -95,10 +99,12 @@ cdef object join_leaves(Leaf* leaves, Py_ssize_t count, int64_t dim, bint stacki
     step = numel * first.itemsize // outer
     for k in range(count):
         size = leaves[k].numel * first.itemsize
-        if outer > 1:
+        if outer == 1:
+            read_all(target, leaves + k)
+        else:
             size //= outer
-        for block in range(outer):
-            copy_bytes(target + block * step, leaves[k].data + block * size, size)
+            for block in range(outer):
+                copy_bytes(target + block * step, leaves[k].data + block * size, size)
         target += size
     return result
 
@@ -168,7 +174,7 @@ def gather(Call call not None, index):
     cdef list leaves = call.columns[0]
     for i in range(call.pending.size()):
         tensor = leaves[i]
-        if not describe(tensor, &leaf, &mode) or not selection.fits(&leaf):
+        if not describe(tensor, &leaf, &mode) or not leaf.dense_rows or not selection.fits(&leaf):
             continue
         if leaf.ndim + selection.shape.size() > MAX_DIMS:
             continue
@@ -212,13 +218,18 @@ def clone(Call call not None):
 
 
 def common_length(Call call not None):
-    """The first dimension if all leaves are plain tensors that agree on it, else 0."""
+    """The first dimension if all pending leaves are plain tensors that agree on it, else 0."""
     cdef Mode mode
     cdef Leaf leaf
     cdef int64_t length = 0
+    cdef size_t i
     if not read_mode(&mode):
         return 0
-    for tensor in <list>call.columns[0]:
+    mode.grad = False
+    for i in range(call.pending.size()):
+        tensor = call.results[i]
+        if not call.pending[i]:
+            continue
         if not describe(tensor, &leaf, &mode) or leaf.ndim == 0 or length not in (0, leaf.shape[0]):
             return 0
         length = leaf.shape[0]

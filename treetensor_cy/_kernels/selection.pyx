@@ -10,8 +10,8 @@ from treetensor_cy._kernels.leaf cimport describe_data
 @cython.final
 cdef class Selection:
     cdef bint fits(self, Leaf* leaf) noexcept:
-        """Whether every row is in range for a leaf whose rows can be copied."""
-        if not leaf.dense_rows or (self.length >= 0 and self.length != leaf.shape[0]):
+        """Whether every row is in range for the leaf."""
+        if leaf.ndim == 0 or (self.length >= 0 and self.length != leaf.shape[0]):
             return False
         return -leaf.shape[0] <= self.lowest and self.highest < leaf.shape[0]
 

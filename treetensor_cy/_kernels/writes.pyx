@@ -9,9 +9,16 @@ from libcpp.vector cimport vector
 
 from treetensor_cy._core.call cimport Call
 from treetensor_cy._kernels.hazards cimport find_shared
-from treetensor_cy._kernels.descriptor cimport FLOAT32, FLOAT64, FROM_NUMBER, Leaf
-from treetensor_cy._kernels.leaf cimport can_write, describe, describe_data, row_stride, same_shape
-from treetensor_cy._kernels.selection cimport Selection, copy_bytes, select_rows, select_slice
+from treetensor_cy._kernels.copying cimport (
+    MAX_STRIDED_NUMEL,
+    copy_bytes,
+    is_readable,
+    move_strided,
+    read_all,
+)
+from treetensor_cy._kernels.descriptor cimport FLOAT32, FLOAT64, FROM_NUMBER, FROM_TENSOR, Leaf
+from treetensor_cy._kernels.leaf cimport can_write, describe_data, row_stride, same_shape
+from treetensor_cy._kernels.selection cimport Selection, select_rows, select_slice
 from treetensor_cy._kernels.torch_state cimport Mode, read_mode
 
 import torch
@@ -27,12 +34,22 @@ cdef struct Copy:
     Leaf source
 
 
+cdef bint is_small_and_unexpanded(Leaf* target, Leaf* source) noexcept:
+    cdef int dim
+    for dim in range(target.ndim):
+        if target.strides[dim] == 0:
+            return False
+    return source.numel <= MAX_STRIDED_NUMEL and source.dtype == target.dtype
+
+
 cdef bint can_copy(Copy* copy, Selection selection) except -1:
     cdef Leaf* target = &copy.target
     cdef Leaf* source = &copy.source
     cdef int leading = selection.shape.size()
     cdef double number
-    if not source.dense or not selection.fits(target):
+    if not is_readable(source) or not selection.fits(target):
+        return False
+    if not target.dense_rows and not is_small_and_unexpanded(target, source):
         return False
     if source.ndim != leading + target.ndim - 1:
         return False
@@ -59,9 +76,15 @@ cdef void copy_rows(Copy* copy, Selection selection) noexcept:
     cdef char* place
     cdef double wide
     cdef float narrow
+    cdef double unstrided[2 * MAX_STRIDED_NUMEL]
+    if not copy.source.dense:
+        source = <char*>unstrided
+        read_all(source, &copy.source)
     for row in selection.rows:
         place = target.data + (row + length if row < 0 else row) * stride
-        if copy.source.dtype == target.dtype:
+        if not target.dense_rows:
+            move_strided(source, target, place, 1, True)
+        elif copy.source.dtype == target.dtype:
             copy_bytes(place, source, width * target.itemsize)
         else:
             for i in range(width):
@@ -78,8 +101,9 @@ cdef class RowWrite:
     cdef Selection selection
     cdef vector[Copy] copies
     cdef readonly bint is_complete
-    cdef list targets
-    cdef list sources  # keeps their memory alive
+    cdef size_t planned
+    cdef list targets  # the tensors whose version to bump
+    cdef list sources  # with the destinations: keeps their memory alive
 
     def __cinit__(self, Call call not None, index):
         cdef Mode mode
@@ -87,7 +111,7 @@ cdef class RowWrite:
         cdef size_t i, planned = 0
         cdef Copy* copy
         cdef list targets = call.columns[0], sources = call.columns[len(call.columns) - 1]
-        self.targets, self.sources = [], list(sources)
+        self.targets, self.sources = [], sources + targets
         if len(call.columns) != 2 or not read_mode(&mode):
             return
         if type(index) is not slice:
@@ -99,9 +123,9 @@ cdef class RowWrite:
         self.copies.resize(call.pending.size())
         for i in range(call.pending.size()):
             copy = &self.copies[planned]
-            if shared[i] or not describe(targets[i], &copy.target, &mode):
+            if shared[i] or not describe_data(targets[i], &copy.target, &mode):
                 continue
-            if not copy.target.dense_rows or not can_write(targets[i], &copy.target):
+            if copy.target.ndim == 0 or not can_write(targets[i], &copy.target):
                 continue
             if not describe_data(sources[i], &copy.source, &mode):
                 continue
@@ -109,12 +133,15 @@ cdef class RowWrite:
                 self.selection = select_slice(index, copy.target.shape[0])
             if self.selection is not None and can_copy(copy, self.selection):
                 planned += 1
-                self.targets.append(targets[i])
+                self.planned = planned
+                if copy.target.origin == FROM_TENSOR:
+                    self.targets.append(targets[i])
                 call.finish(i, targets[i])
         self.is_complete = planned == call.pending.size()
 
     def commit(self):
-        cdef Py_ssize_t i
-        for i in range(len(self.targets)):
+        cdef size_t i
+        for i in range(self.planned):
             copy_rows(&self.copies[i], self.selection)
-        increment_version(self.targets)
+        if self.targets:
+            increment_version(self.targets)

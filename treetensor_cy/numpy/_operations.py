@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -18,7 +19,7 @@ from .._facade.members import named
 from .._facade.op import Args, Call, Kwargs, Op, convert_at, where_is, without
 from .._facade.results import PerOutput, assemble_as
 from .._facade.tree import Tree, add_member
-from .._kernels import rows
+from .._kernels import rows, writes
 from ._tree import ndarray, to_array
 
 _REDUCTIONS = frozenset(
@@ -37,7 +38,7 @@ _ARRAYS = (np.ndarray, np.generic)
 def _bind(args: Args, kwargs: Kwargs, convert_all: bool = False) -> tuple[Call, list[int]]:
     """The aligned call, and the positions that hold no arrays."""
     call = native.bind(args, kwargs, False, ARRAY)
-    return call, _settle(call, convert_all)
+    return call, _settle(call, convert_all) if call.odd else []
 
 
 def _settle(call: Call, convert_all: bool) -> list[int]:
@@ -81,6 +82,8 @@ def general(op: Op, args: Args, kwargs: Kwargs) -> Any:
     call.run(op.target)
     if out is not None:
         return out[0] if type(out) is tuple and len(out) == 1 else out
+    if call.uniform and not carried:
+        return call.build(ndarray)
     if op.name in _SPLITS and kwargs.get("axis", args[2] if len(args) > 2 else 0) == 0:
         for position in alignment.columns_among(call, carried):
             column = call.results[position]
@@ -197,6 +200,7 @@ _KINDS: dict[str, Any] = {
 }
 
 
+@functools.lru_cache(maxsize=4096)
 def _op_for(name: str, target: Any) -> Op:
     is_ufunc = isinstance(target, np.ufunc) and target.signature is None
     return Op(name, target, elementwise_kind if is_ufunc else _KINDS.get(name, general))
@@ -231,7 +235,7 @@ def _method(op: Op, reflected: bool = False) -> Callable[..., Any]:
 def _get_rows(tree: Any, index: Any) -> Any:
     call, carried = _bind((tree, index), {})
     call.run(operator.getitem)
-    for position in alignment.columns_among(call, carried):
+    for position in alignment.columns_among(call, carried) if carried else ():
         column = call.results[position]
         parts = index if isinstance(index, tuple) else (index,)
         head, rest = parts[: column.ndim], parts[column.ndim :]
@@ -243,7 +247,12 @@ def _get_rows(tree: Any, index: Any) -> Any:
 
 
 def _set_rows(tree: Any, index: Any, value: Any) -> None:
-    """Through tensors over the same memory, with their checks and their fast copies."""
+    """As row copies, or else through tensors over the same memory, with all their checks."""
+    call = native.bind((tree, index, value), {}, False, ARRAY)
+    if len(call.operands) == 2 and call.operands[1] is value and not call.grown:
+        planned = writes.RowWrite(call, index)
+        if planned.is_complete:
+            return planned.commit()
     call, _ = _bind((tree,), {})
     _check_writable(call, call.todo())
     call.run(torch.from_numpy)

@@ -1,0 +1,65 @@
+# Moving bytes between leaves.
+
+from libc.stdint cimport int64_t
+from libc.string cimport memcpy
+
+from treetensor_cy._kernels.descriptor cimport MAX_DIMS, Leaf
+
+
+cdef enum:
+    # Beyond this many elements, torch's strided loops beat an element-by-element copy.
+    MAX_STRIDED_NUMEL = 512
+
+
+cdef inline void copy_ends(char* target, char* source, int64_t size, size_t end) noexcept nogil:
+    memcpy(target, source, end)
+    memcpy(target + size - end, source + size - end, end)
+
+
+cdef inline void copy_bytes(char* target, char* source, int64_t size) noexcept nogil:
+    # Most rows are short, and a copy of constant size compiles to one move.
+    if size > 32:
+        memcpy(target, source, size)
+    elif size >= 16:
+        copy_ends(target, source, size, 16)
+    elif size >= 8:
+        copy_ends(target, source, size, 8)
+    elif size >= 4:
+        copy_ends(target, source, size, 4)
+    elif size >= 2:
+        copy_ends(target, source, size, 2)
+    else:
+        target[0] = source[0]
+
+
+cdef inline bint is_readable(Leaf* leaf) noexcept nogil:
+    """Whether `read_all` takes it."""
+    return leaf.dense or (leaf.numel <= MAX_STRIDED_NUMEL and leaf.ndim <= MAX_DIMS)
+
+
+cdef inline char* move_strided(
+    char* dense, Leaf* leaf, char* place, int dim, bint writing
+) noexcept nogil:
+    """Between row-major memory and the part of `leaf` at `place` that starts with `dim`."""
+    cdef int64_t i, step, size = leaf.itemsize
+    if dim == leaf.ndim:
+        copy_bytes(place if writing else dense, dense if writing else place, size)
+        return dense + size
+    step = leaf.strides[dim] * leaf.stride_unit
+    if dim < leaf.ndim - 1:
+        for i in range(leaf.shape[dim]):
+            dense = move_strided(dense, leaf, place + i * step, dim + 1, writing)
+        return dense
+    for i in range(leaf.shape[dim]):
+        copy_bytes(place if writing else dense, dense if writing else place, size)
+        dense += size
+        place += step
+    return dense
+
+
+cdef inline void read_all(char* target, Leaf* leaf) noexcept nogil:
+    """The leaf's elements in row-major order."""
+    if leaf.dense:
+        copy_bytes(target, leaf.data, leaf.numel * leaf.itemsize)
+    else:
+        move_strided(target, leaf, leaf.data, 0, False)
