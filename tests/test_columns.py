@@ -118,7 +118,7 @@ def test_writes_move_columns():
 
 def test_a_result_has_its_own_column():
     tree = labelled()
-    for result in (tree * 1, tree.clone(), tree[[0, 1]], tree.flip(0)):
+    for result in (tree * 1, tree.clone(), tree[[0, 1]], tree.flip(0), tree.map(torch.abs)):
         with unchanged(tree):
             result[0] = labelled(9)[8]
 
@@ -156,3 +156,15 @@ def test_column_as_a_sequence():
     assert repr(column) == "Column(['whole', 'x', 'y', ..., 'j', 'k', 'l'], rows=12)"
     with pytest.raises(TypeError):
         ttorch.Column("hello")
+
+
+def test_descriptions_do_not_depend_on_the_strings():
+    first, second = labelled(8).split(4)
+    assert first.shape == second.shape and first.dtype == second.dtype
+    assert first.shape.meta.name == (4,)
+
+
+def test_out_cannot_reorder_a_column():
+    tree, out = labelled(), labelled()
+    with unchanged(out), pytest.raises(RuntimeError, match=r"meta\.name"):
+        ttorch.index_select(tree, 0, ORDER, out=out)

@@ -44,6 +44,16 @@ def test_row_writes_call_no_operator(index):
         assert torch_calls(lambda value=value: tree.__setitem__(index, value)) == []
 
 
+def test_strided_rows_and_array_buffers_are_row_copies():
+    tree, rows = floats(3, 4).T, floats(3, 2).T
+    arrays = floats().numpy()
+    for buffer in (tree, arrays):
+        assert torch_calls(lambda buffer=buffer: buffer.__setitem__([3, 0], rows)) == []
+        assert ttorch.equal(buffer[[3, 0]], rows)
+    backwards = arrays[::-1, ::-1]
+    assert_same(ttorch.stack([backwards])[0], arrays.tensor().flip(0, 1))
+
+
 def test_numpy_steps_are_row_copies():
     step = {"o": np.ones(3), "r": 1.0, "d": np.bool_(True), "n": 3}
     assert torch_calls(lambda: ttorch.stack([step, step])) == []

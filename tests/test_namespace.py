@@ -70,6 +70,7 @@ def test_plain_dicts_count_as_trees():
 def test_factories_take_trees_of_sizes():
     assert ttorch.randn({"a": (2, 3), "b": {"c": [4]}}).shape == {"a": (2, 3), "b": {"c": (4,)}}
     assert ttorch.full({"a": (1,), "b": (1,)}, {"a": 1, "b": 2.5}).b.tolist() == [2.5]
+    assert ttorch.ones({"state": ((2,), (3,))}).state[1].shape == (3,)
     assert ttorch.randint(0, 5, {"a": (2,)}).a.dtype == torch.int64
     tree = ttorch.Tensor({"s": (torch.ones(2), torch.ones(3)), "name": "x", "n": 1})
     assert ttorch.zeros(tree.shape).shape == tree.shape

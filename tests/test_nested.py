@@ -140,6 +140,7 @@ def test_results_and_gradients_equal_the_loops(seed):
 
 
 def test_empty_items():
+    assert NestedTensor([[], [7]]).dtype == torch.int64
     nested = NestedTensor([torch.ones(0), torch.ones(2)])
     assert nested.sum(1).tolist() == [0, 2] and nested.softmax(1).tolist() == [[], [0.5, 0.5]]
 

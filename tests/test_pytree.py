@@ -70,6 +70,8 @@ def test_specs():
     assert spec.children() == [pytree.tree_structure([0, (0,)]), pytree.LeafSpec()]
     assert isinstance(pytree.tree_structure(None), pytree.LeafSpec)
     assert repr(spec) == "TreeSpec({'a': [*, tuple([*])], 'b': *})"
+    with pytest.raises(ValueError):
+        repr(pytree.TreeSpec.__new__(pytree.TreeSpec))
     with pytest.raises(AttributeError):
         spec.num_leaves = 1
     with pytest.raises(ValueError, match="expected 3 leaves, got 2"):

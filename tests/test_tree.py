@@ -288,6 +288,8 @@ def test_truth_and_hash():
         bool(tree == tree + 1)
     with pytest.raises(TypeError):
         hash(tree)
+    with pytest.raises(TypeError, match="numpy"):
+        np.asarray(tree)
 
 
 def test_repr_draws_the_tree():

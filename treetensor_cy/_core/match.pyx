@@ -135,6 +135,7 @@ cdef class Matcher:
 
 
 cdef Matcher new_matcher(Structure structure, bint broadcast):
+    structure.check_filled()
     cdef Matcher matcher = Matcher.__new__(Matcher)
     matcher.structure = structure
     matcher.broadcast = broadcast

@@ -28,6 +28,7 @@ cdef class Structure:
     cdef list read(self, obj, Rules rules, is_leaf)
     cdef Entry* add_entry(self, PyObject* key, Py_ssize_t first) except NULL
     cdef int read_node(self, obj, PyObject* key, list leaves, is_leaf, int depth) except -1
+    cdef int check_filled(self) except -1
     cdef Py_ssize_t leaves_end(self, Py_ssize_t at) noexcept
     cdef list children_at(self, Py_ssize_t at)
     cdef tuple entry_path(self, Py_ssize_t target)

@@ -135,12 +135,18 @@ cdef class Structure:
         leaves.append(obj)
         return False
 
+    cdef int check_filled(self) except -1:
+        if self.entries.empty():
+            raise ValueError("this structure was not made from a tree")
+        return 0
+
     cdef Py_ssize_t leaves_end(self, Py_ssize_t at) noexcept:
         cdef size_t end = self.entries[at].end
         return self.num_leaves if end == self.entries.size() else self.entries[end].first
 
     cdef list children_at(self, Py_ssize_t at):
         """The `(key or index, entry)` of each child."""
+        self.check_filled()
         cdef list found = []
         cdef Py_ssize_t child = at + 1, i
         for i in range(self.entries[at].arity):
@@ -176,6 +182,7 @@ cdef class Structure:
 
     def paths(self, bint with_empty_nodes=False):
         cdef list out = []
+        self.check_filled()
         self.collect_paths(0, (), out, with_empty_nodes)
         return out
 
@@ -185,7 +192,8 @@ cdef class Structure:
         Mappings become `family`, a tree class or `dict`, unless their type is a subclass of
         that tree class. With no family every node gets its original type.
         """
-        if len(leaves) != self.num_leaves or self.entries.empty():
+        self.check_filled()
+        if len(leaves) != self.num_leaves:
             raise ValueError(f"expected {self.num_leaves} leaves, got {len(leaves)}")
         if not (family is None or family is dict or issubclass(family, Node)):
             raise TypeError(f"{family} is not a tree class")
@@ -260,6 +268,7 @@ cdef class Structure:
 
     def fold(self, on_leaf, on_node):
         """Reduce bottom-up: `on_leaf(position)` and `on_node(cls, children, context)`."""
+        self.check_filled()
         return fold_node(self, 0, on_leaf, on_node)
 
 

@@ -223,7 +223,7 @@ def join_values(op: Op, call: Call, position: int, on_first_dim: bool) -> Any:
     """The constants and Columns at one position of a `stack` or `cat`."""
     values = values_at(call, position)
     stacking = op.name == "stack"
-    constants = not any(isinstance(value, Column) for value in values)
+    constants = Column not in {*map(type, values)}
     if constants and (all(v is None for v in values) if stacking else all_same(values)):
         return values[0]
     if stacking and constants and on_first_dim:

@@ -11,10 +11,11 @@ import torch
 from .._core import errors
 from .._core.containers import ARRAY, COLUMN, TENSOR, TensorLike
 from . import paths
+from .alignment import columns_among
 from .classes import Tensor
 from .column import Column, from_array
 from .convert import to_leaf
-from .engine import Engine, current
+from .engine import Engine, current, native
 from .moves import get_rows
 from .op import settle
 from .results import assemble
@@ -97,6 +98,9 @@ def map_tensors(tree: Any, function: Callable[..., Any], *others: Any) -> Any:
     call = engine.bind((tree, *others), {})
     carried = settle(engine, call) if call.odd else []
     call.run(function)
+    for position in columns_among(call, carried):
+        column = call.results[position]
+        call.results[position] = column.copy() if engine is native else column.lazy_copy()
     if not call.uniform and any(engine.is_tree(result) for result in call.results):
         return Tensor._convert(engine, call.build(Tensor))
     return assemble(call, carried)

@@ -70,9 +70,9 @@ def _pending_tensors(call: Call) -> tuple[list[int], list[torch.Tensor]]:
 
 def to(op: Op, engine: Engine, args: Args, kwargs: Kwargs) -> Any:
     if op.name == "to" and len(args) == 2 and type(args[1]) in (str, torch.device) and not kwargs:
-        device = torch.device(args[1])
-        if engine is not native or not transfer.is_staged(device):
-            return run_general(op, engine, (args[0], device), kwargs)
+        place = torch.device(args[1])
+        if engine is not native or not transfer.is_staged(place):
+            return run_general(op, engine, (args[0], place), kwargs)
     floats_only = kwargs.get("floats_only", False)
     kwargs = without(kwargs, "floats_only") if kwargs else kwargs
     if not engine.is_tree(args[0]) or engine.has_tree(args[1:], kwargs):

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from .._core.containers import TREE, VALUE_RULES
+from .._core.containers import VALUE_RULES
 from . import paths
 from .column import Column
 from .convert import to_leaf
@@ -73,29 +73,24 @@ def is_inert(value: Any) -> bool:
 
 
 def _equals(engine: Engine, left: Any, right: Any) -> bool:
+    """Part by part where `right` has the same parts; else `right` must equal every leaf."""
     mine = paths.parts_of(engine, left)
     if mine is None:
-        if isinstance(left, torch.Size) and isinstance(right, list):
-            right = tuple(right)
+        right = tuple(right) if _is_size(left) and isinstance(right, list) else right
         return not engine.is_tree(right) and bool(left == right)
-    if engine.kind(right) >= TREE and engine.is_tree(left) == engine.is_tree(right):
-        theirs = paths.parts_of(engine, right) or {}
-        if set(mine) == set(theirs) and all(_equals(engine, mine[k], theirs[k]) for k in mine):
-            return True
-    if engine.is_tree(right) or not (engine.is_tree(left) or any(map(_is_size, mine.values()))):
-        return not isinstance(right, (list, tuple)) and _all_equal(engine, mine, right)
-    return _all_equal(engine, mine, right)
+    theirs = paths.parts_of(engine, right)
+    alike = theirs is not None and engine.is_tree(left) == engine.is_tree(right)
+    paired = alike and set(mine) == set(theirs or ())
+    if paired and all(_equals(engine, mine[key], (theirs or {})[key]) for key in mine):
+        return True
+    if engine.is_tree(right) or (alike and not any(map(_is_size, mine.values()))):
+        return False
+    compared = [part for part in mine.values() if is_inert(right) or not is_inert(part)]
+    return all(_equals(engine, part, right) for part in compared)
 
 
 def _is_size(value: Any) -> bool:
     return isinstance(value, torch.Size)
-
-
-def _all_equal(engine: Engine, parts: dict[Any, Any], value: Any) -> bool:
-    if engine.is_tree(value):
-        return False
-    compared = [part for part in parts.values() if is_inert(value) or not is_inert(part)]
-    return all(_equals(engine, part, value) for part in compared)
 
 
 class Values(Tree):

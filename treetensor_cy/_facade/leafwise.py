@@ -14,6 +14,7 @@ from .._core.traced import invoke
 from .._kernels import grouping, packing, routes
 from . import alignment, names
 from .classes import Object, Size, Tensor, is_inert
+from .column import Column
 from .convert import to_leaf
 from .engine import Engine, native
 from .op import Args, Call, Kwargs, Op, settle
@@ -118,7 +119,11 @@ def _into(op: Op, engine: Engine, args: Args, kwargs: Kwargs) -> Any:
     if not engine.has_tree((out,), {}):
         raise TypeError(f"{op.name} of a tree needs a tree as out=, got {type(out).__name__}")
     call = engine.bind(args, kwargs)
-    settle(engine, call)
+    for position in settle(engine, call):
+        values = alignment.values_at(call, position)
+        moves_column = isinstance(values[0], Column) and op.name not in names.ELEMENTWISE
+        if moves_column or not alignment.all_same(values):
+            raise alignment.misaligned(op, call, position)
     call.run(op.target)
     return out
 
@@ -141,7 +146,7 @@ def compute(
     call = engine.bind(args, kwargs, fast)
     carried = settle(engine, call, lists_are_data=True) if call.odd else []
     packed = False
-    if fast and len(call.results) >= packing.MIN_PACKED_LEAVES:
+    if fast:
         packed = packing.compute(call, target)
         grouping.run_foreach(call, names.FOREACH.get(op.name), False)
     call.has_packed_results = packed
@@ -189,8 +194,10 @@ def factory(op: Op, engine: Engine, args: Args, kwargs: Kwargs) -> Any:
     if kwargs.get("out") is not None:
         return _into(op, engine, args, kwargs)
     call = engine.bind(args, kwargs)
-    if isinstance(call.operands[0], Size):
-        # A pair of sizes, as for the state `(h, c)`, is a node.
+    # A pair of sizes, as for the state `(h, c)`, is a node.
+    if any(_holds_sizes(value) for value in call.columns[0]):
+        sizes = Size(call.operands[0])
+        args = tuple(sizes if value is call.operands[0] else value for value in args)
         call = engine.bind(args, kwargs, False, TENSOR, VALUE_RULES)
     for position, value in enumerate(call.columns[0]):
         if not isinstance(value, (int, float, tuple, list, torch.Tensor, np.ndarray, np.number)):
@@ -199,17 +206,27 @@ def factory(op: Op, engine: Engine, args: Args, kwargs: Kwargs) -> Any:
     return call.build(Tensor)
 
 
+def _holds_sizes(value: Any) -> bool:
+    return isinstance(value, (list, tuple)) and any(isinstance(x, (list, tuple)) for x in value)
+
+
+def described(name: str, call: Call, carried: list[int]) -> Any:
+    """The tree of answers. A Column gives its shape or its list, and None for anything else."""
+    for position in alignment.columns_among(call, carried) if carried else ():
+        column = call.results[position]
+        call.results[position] = column.shape if name == "shape" else None
+        if name == "tolist":
+            call.results[position] = column.tolist()
+    return call.build(Size if name == "shape" else Object)
+
+
 def inspect(op: Op, engine: Engine, args: Args, kwargs: Kwargs) -> Any:
     """`shape`, `tolist` and others that describe each leaf."""
     call = engine.bind(args, kwargs)
     carried = settle(engine, call) if call.odd else []
     call.run(op.target)
-    if carried and op.name == "tolist":
-        for position in alignment.columns_among(call, carried):
-            call.results[position] = call.results[position].tolist()
-    if op.name in ("shape", "size") and len(args) + len(kwargs) == 1:
-        return call.build(Size)
-    return call.build(Object)
+    is_shape = op.name == "size" and len(args) + len(kwargs) == 1
+    return described("shape" if is_shape else op.name, call, carried)
 
 
 def apply_to_values(function: Callable[..., Any], engine: Engine, args: Args) -> Call:

@@ -13,7 +13,7 @@ from .._core.containers import COLUMN, TENSOR
 from .._kernels import packing, routes, rows
 from . import alignment, names
 from .classes import Tensor
-from .convert import to_leaf
+from .convert import NUMERIC_KINDS, to_leaf
 from .engine import Engine, current, native
 from .leafwise import finish, general, run_native
 from .nested import NestedTensor
@@ -167,14 +167,17 @@ def _explain_shapes(call: Call, position: int, op: Op, dim: int) -> str | None:
 def _settle_samples(op: Op, engine: Engine, call: Call, waiting: set[int]) -> list[int]:
     """Convert the samples' raw values. Returns the positions that hold no tensors."""
     carried = []
-    raw = [is_raw(operand) for operand in call.operands]
     for position in call.odd:
         if position not in waiting:
             continue
         values = alignment.values_at(call, position)
-        if not all(type(value) is str for value in values):
-            values = [convert_at(call, k, position) if raw[k] else v for k, v in enumerate(values)]
-        tensors = [engine.kind(value) == TENSOR for value in values]
+        tensors = [False]
+        if not {*map(type, values)} <= {str, type(None)}:
+            values = [
+                convert_at(call, k, position) if is_raw(call.operands[k]) else value
+                for k, value in enumerate(values)
+            ]
+            tensors = [engine.kind(value) == TENSOR for value in values]
         if any(tensors) and not all(tensors):
             sample = tensors.index(not tensors[0])
             raise TypeError(
@@ -192,7 +195,11 @@ def _stack_ragged(op: Op, call: Call, dim: int) -> None:
         raise ValueError("ragged=True is for stack along dim 0")
     for position in call.todo():
         leaves = alignment.values_at(call, position)
-        if any(leaf.shape != leaves[0].shape for leaf in leaves):
+        has_shapes = {*map(type, leaves)} <= {np.ndarray, torch.Tensor} or all(
+            isinstance(leaf, torch.Tensor) for leaf in leaves
+        )
+        is_numeric = not isinstance(leaves[0], np.ndarray) or leaves[0].dtype.kind in NUMERIC_KINDS
+        if has_shapes and is_numeric and any(leaf.shape != leaves[0].shape for leaf in leaves):
             try:
                 call.put(position, NestedTensor(leaves))
             except Exception as error:
@@ -218,13 +225,14 @@ def join(op: Op, engine: Engine, args: Args, kwargs: Kwargs) -> Any:
     )
     if engine is native and only_trees and along_dim and known:
         rows.join(call, dim, op.name == "stack")
-    waiting = call.todo()
-    if not waiting:
+    if not call.todo():
         return call.build(Tensor)
 
     call.open()
-    carried = _settle_samples(op, engine, call, set(waiting)) if call.odd else []
     if ragged:
+        _stack_ragged(op, call, dim)  # arrays need no converting for this
+    carried = _settle_samples(op, engine, call, set(call.todo())) if call.odd else []
+    if ragged and call.odd:
         _stack_ragged(op, call, dim)
     try:
         call.run(op.target)

@@ -11,8 +11,10 @@ import torch
 
 from .._core.containers import TensorLike
 from .._core.registry import TorchFuncRegistry
+from .._kernels import writes
 from .column import on_cpu
 from .convert import to_leaf
+from .engine import current, native
 from .ragged_layout import RaggedLayout, from_mask, pack
 
 nested_functions = TorchFuncRegistry("nested_functions")
@@ -66,11 +68,7 @@ class NestedTensor(TensorLike):
 
     def __init__(self, tensors: Iterable[Any], padding_value: Any = 0) -> None:
         given = tensors.unbind() if isinstance(tensors, torch.Tensor) else tensors
-        items = [item if type(item) is torch.Tensor else to_leaf(item) for item in given]
-        if not all(issubclass(cls, torch.Tensor) for cls in set(map(type, items))):
-            odd = next(i for i, item in enumerate(items) if not isinstance(item, torch.Tensor))
-            raise TypeError(f"item {odd} is not a tensor, an array or a list of numbers")
-        self.concat, self._layout = pack(items)
+        self.concat, self._layout = pack(list(given))
         self.padding_value = padding_value
 
     @classmethod
@@ -105,9 +103,15 @@ class NestedTensor(TensorLike):
 
     def padded_with(self, value: Any) -> torch.Tensor:
         padded = self.concat.new_full((math.prod(self._layout.padded), *self._tail), value)
-        return padded.index_copy_(0, self._on_device(self._layout.places), self.concat).view(
-            self.shape
-        )
+        planned = None
+        if current() is native:
+            call = native.bind(({"": padded}, {"": self.concat}), {})
+            planned = writes.RowWrite(call, self._layout.places)
+        if planned is not None and planned.is_complete:
+            planned.commit()
+        else:
+            padded.index_copy_(0, self._on_device(self._layout.places), self.concat)
+        return padded.view(self.shape)
 
     def _unpad(self, padded: torch.Tensor) -> torch.Tensor:
         rows = padded.flatten(0, self._layout.rank)

@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
+
+from .._kernels import rows
+from .convert import to_leaf
+from .engine import current, native
 
 
 class RaggedLayout:
@@ -52,10 +56,20 @@ class RaggedLayout:
         )
 
 
-def pack(items: Sequence[torch.Tensor]) -> tuple[torch.Tensor, RaggedLayout]:
+def pack(items: list[Any]) -> tuple[torch.Tensor, RaggedLayout]:
     """The dimensions up to the last that differs are ragged; at least the first is."""
     if not items:
         raise ValueError("a NestedTensor needs at least one tensor")
+    joined = rows.cat_items(items) if current() is native else None
+    if joined is not None:
+        return joined[0], RaggedLayout(np.array(joined[1], dtype=np.int64)[:, None])
+    items = [item if type(item) is torch.Tensor else to_leaf(item) for item in items]
+    for number, item in enumerate(items):
+        if not isinstance(item, torch.Tensor):
+            raise TypeError(f"item {number} is not a tensor, an array or a list of numbers")
+    # An empty list says nothing about the dtype, though torch makes it floating.
+    filled = next((item for item in items if item.numel()), items[0])
+    items = [item if item.numel() else item.to(filled.dtype) for item in items]
     shapes = [item.shape for item in items]
     if len(set(map(len, shapes))) > 1:
         odd = next(i for i, shape in enumerate(shapes) if len(shape) != len(shapes[0]))
@@ -63,12 +77,11 @@ def pack(items: Sequence[torch.Tensor]) -> tuple[torch.Tensor, RaggedLayout]:
             f"item {odd} has {len(shapes[odd])} dimensions, item 0 has {len(shapes[0])}"
         )
     if not shapes[0]:
-        return torch.stack(list(items)), RaggedLayout(np.empty((len(items), 0), dtype=np.int64))
+        return torch.stack(items), RaggedLayout(np.empty((len(items), 0), dtype=np.int64))
     by_dim = list(zip(*shapes))
     rank = 1 + max((dim for dim, sizes in enumerate(by_dim) if len(set(sizes)) > 1), default=0)
     layout = RaggedLayout(np.array(by_dim[:rank], dtype=np.int64).T)
-    rows = list(items) if rank == 1 else [item.flatten(0, rank - 1) for item in items]
-    return torch.cat(rows), layout
+    return torch.cat([item.flatten(0, rank - 1) for item in items]), layout
 
 
 def from_mask(mask: np.ndarray) -> RaggedLayout:

@@ -30,7 +30,7 @@ WHOLE: dict[str, Callable[..., torch.Tensor]] = {
     "count_nonzero": pieces.count_nonzero,
     "norm": pieces.norm,
 }
-_TENSORS = (torch.Tensor, TensorLike)
+_TENSORS: Any = (torch.Tensor, TensorLike)
 _SUBTRACT = Op("sub", torch.sub, elementwise)
 
 

@@ -11,7 +11,6 @@ import torch
 from .._core.registry import TorchFuncRegistry
 from .._kernels.routes import Route
 from . import casts, inplace, leafwise, moves, names, reductions
-from .classes import Object
 from .engine import Engine, constant_when_compiled, current, native
 from .leafwise import run_native
 from .op import Args, Kind, Kwargs, Op, settle, without
@@ -22,13 +21,13 @@ _, _GENERAL, _MOVE, _ELEMENTWISE, _IN_PLACE, _JOIN, _ = map(int, Route)
 def _common(op: Op, engine: Engine, args: Args, kwargs: Kwargs) -> Any:
     """`dtype` and `device`: the one value where the leaves agree."""
     call = engine.bind(args, kwargs)
-    settle(engine, call)
+    carried = settle(engine, call)
     positions = call.todo()
     call.run(op.target)
     values = [call.results[position] for position in positions]
     if values and all(value == values[0] for value in values):
         return values[0]
-    return call.build(Object)
+    return leafwise.described(op.name, call, carried)
 
 
 def _backward(op: Op, engine: Engine, args: Args, kwargs: Kwargs) -> None:

@@ -194,6 +194,10 @@ class Tree(Node):
     def _ipython_key_completions_(self) -> list[str]:
         return list(self)
 
+    def __array__(self, *args: Any, **kwargs: Any) -> Any:
+        # numpy would otherwise make an array of the keys.
+        raise TypeError("a tree is not one array; convert its leaves, as t.numpy() does")
+
     def __copy__(self: _T) -> _T:
         return copy_nodes(current(), self)
 

@@ -50,7 +50,7 @@ cdef inline char* move_strided(
         for i in range(leaf.shape[dim]):
             dense = move_strided(dense, leaf, place + i * step, dim + 1, writing)
         return dense
-    for i in range(leaf.shape[dim]):
+    for _ in range(leaf.shape[dim]):
         copy_bytes(place if writing else dense, dense if writing else place, size)
         dense += size
         place += step

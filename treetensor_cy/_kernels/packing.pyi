@@ -4,8 +4,6 @@ import torch
 
 from .._core.call import Call
 
-MIN_PACKED_LEAVES: int
-
 class Update:
     takes_any: bool
     is_complete: bool

@@ -4,9 +4,13 @@ A route takes only calls in which no leaf or argument needs converting or moving
 returns None for any other, which the facade's kinds then handle in full.
 """
 
+from libcpp.vector cimport vector
+
 from treetensor_cy._core.call cimport Call, bind_call
 from treetensor_cy._core.kinds cimport ARRAY, COLUMN, CONSTANT, TENSOR, TREE, Rules, kind_of
 from treetensor_cy._core.node cimport open_node
+from treetensor_cy._kernels.hazards cimport find_shared
+from treetensor_cy._kernels.plan cimport MIN_LEAVES
 
 from treetensor_cy._core import containers
 from treetensor_cy._kernels import grouping, hazards, packing, rows
@@ -23,7 +27,6 @@ cpdef enum Route:
 
 
 cdef Rules RULES = containers.TREE_RULES
-cdef Py_ssize_t MIN_LEAVES = packing.MIN_PACKED_LEAVES
 cdef object compute = packing.compute, seal = packing.seal, Update = packing.Update
 cdef object run_foreach = grouping.run_foreach, join = rows.join, gather = rows.gather
 
@@ -90,12 +93,17 @@ cdef object built(Call call, family):
 
 
 cdef object in_place(Call call, target, foreach):
-    if call.grown or (len(call.results) > 1 and hazards.shared_positions(call, True)):
+    if call.grown:
         return None
+    cdef vector[char] waiting = call.pending, shared
     update = Update(call, target) if len(call.results) >= MIN_LEAVES else None
     if update is not None and update.is_complete:
         update.commit()
         return call.operands[0]
+    call.pending.swap(waiting)
+    if len(call.results) > 1 and find_shared(call, True, shared):
+        return None
+    call.pending.swap(waiting)
     if len(call.results) > 1:
         if hazards.doubtful_positions(call, update is not None and update.takes_any):
             return None

@@ -20,6 +20,7 @@ from treetensor_cy._kernels.descriptor cimport (
     MAX_DIMS,
     UINT16,
     UINT64,
+    UNKNOWN,
     DType,
     Leaf,
 )
@@ -127,6 +128,22 @@ def join(Call call not None, int dim, bint stacking, bint as_numpy=False):
             result = join_leaves(leaves.data(), count, dim, stacking)
             if result is not None:
                 call.finish(i, result)
+
+
+def cat_items(list items not None):
+    """The concatenation of tensors or arrays that differ only in length, and those lengths."""
+    cdef Mode mode
+    cdef vector[Leaf] leaves
+    cdef Py_ssize_t k
+    if not items or not read_mode(&mode):
+        return None
+    leaves.resize(len(items))
+    for k in range(len(items)):
+        if not describe_sample(items[k], &leaves[k], &mode, UNKNOWN):
+            return None
+    lengths = [leaves[k].shape[0] for k in range(len(items)) if leaves[k].ndim > 0]
+    joined = join_leaves(leaves.data(), len(items), 0, False)
+    return None if joined is None else (joined, lengths)
 
 
 cdef object gather_leaf(Leaf* leaf, Selection selection):

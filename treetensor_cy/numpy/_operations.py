@@ -13,8 +13,9 @@ import torch
 from .._core.containers import ARRAY, NUMBER
 from .._facade import alignment, batches, names, native
 from .._facade.assign import set_rows
-from .._facade.classes import Object, Size, Tensor
+from .._facade.classes import Tensor
 from .._facade.column import Column
+from .._facade.leafwise import described
 from .._facade.members import named
 from .._facade.op import Args, Call, Kwargs, Op, convert_at, where_is, without
 from .._facade.results import PerOutput, assemble_as
@@ -267,7 +268,7 @@ def _attribute(name: str) -> property:
     def read(tree: Any) -> Any:
         if name in ("T", "mT", "real", "imag"):
             return general(Op(name, operator.attrgetter(name), general), (tree,), {})
-        call, _ = _bind((tree,), {})
+        call, carried = _bind((tree,), {})
         positions = call.todo()
         call.run(lambda leaf: torch.Size(leaf.shape) if name == "shape" else getattr(leaf, name))
         values = [call.results[position] for position in positions]
@@ -275,7 +276,7 @@ def _attribute(name: str) -> property:
             return sum(values)
         if name == "dtype" and values and all(value == values[0] for value in values):
             return values[0]
-        return call.build(Size if name == "shape" else Object)
+        return described(name, call, carried)
 
     return property(read)
 
