@@ -171,6 +171,7 @@ def test_transforms_see_every_leaf(operation):
         )
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch cannot trace")
 @pytest.mark.filterwarnings("ignore:.*jit")
 def test_tracing_records_the_leaves():
     traced = torch.jit.trace(

@@ -66,7 +66,7 @@ def test_batches_from_workers_hold_few_descriptors(method):
 @pytest.mark.parametrize("pinned", [False, pytest.param(True, marks=needs_cuda)])
 def test_pinning_keeps_the_tree(pinned, monkeypatch):
     if not pinned:  # torch cannot pin without a GPU
-        monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor.clone())
+        monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor, *device: tensor.clone())
     batch = torch.utils.data._utils.pin_memory.pin_memory([labelled()])[0]
     assert isinstance(batch, ttorch.Tensor) and batch.equal(labelled())
     assert not pinned or batch.is_pinned()

@@ -104,6 +104,10 @@ _EXACT: dict[type, int] = {dict: DICT, list: LIST, tuple: TUPLE}
 _registered: dict[type, Container] = {}
 
 
+def is_return_type(cls: type) -> bool:
+    return issubclass(cls, tuple) and cls.__module__ == "torch.return_types"
+
+
 def is_namedtuple(cls: type) -> bool:
     return issubclass(cls, tuple) and hasattr(cls, "_fields") and hasattr(cls, "_make")
 
@@ -130,6 +134,8 @@ def classify_plain(cls: type) -> int | Container:
         return TENSOR
     if cls in _registered:
         return _registered[cls]
+    if is_return_type(cls):
+        return SEQUENCE
     if is_namedtuple(cls):
         return NAMEDTUPLE
     if cls is OrderedDict:
@@ -138,8 +144,6 @@ def classify_plain(cls: type) -> int | Container:
         return DEFAULTDICT
     if cls is deque:
         return DEQUE
-    if issubclass(cls, tuple) and cls.__module__ == "torch.return_types":
-        return SEQUENCE
     return leaf_kind(cls)
 
 

@@ -23,6 +23,11 @@ cdef extern from "Python.h":
         object (*tp_getattro)(object, object)
         object (*tp_descr_get)(object, object, object)
 
+    ctypedef struct PyGetSetDef:
+        const char* name
+        object (*get)(object, void*)
+
+    object PyDescr_NewGetSet(PyTypeObject*, PyGetSetDef*)
     object PyType_GenericAlloc(PyTypeObject*, Py_ssize_t)
     PyObject* _PyType_Lookup(PyTypeObject*, object)
 
@@ -35,23 +40,10 @@ cdef class Deferred:
         raise NotImplementedError
 
 
-cdef class Opener:
-    """Opens the node that it is read from: Dynamo reads slots directly, so it reads this first."""
-
-    def __get__(self, node, owner):
-        if isinstance(node, Node):
-            open_node(node)
-        return True
-
-    def __set__(self, node, value):
-        raise AttributeError("__opened__ is read-only")
-
-
 class Node:
     """Base of every tree class."""
 
     __slots__ = ("__children__", "__pack__", "__weakref__")
-    __opened__ = Opener()
 
 
 class Shadowable:
@@ -111,6 +103,18 @@ cdef dict open_node(node):
             fill(node, CHILDREN, unfolded)
             fill(node, PACK, None)
     return <object>slot(node, CHILDREN)[0]
+
+
+cdef object get_opened(node, void* closure):
+    open_node(node)
+    return True
+
+
+# Dynamo reads slots directly, so traced code first reads `node.__opened__`, which opens it.
+cdef PyGetSetDef opened
+opened.name = "__opened__"
+opened.get = get_opened
+Node.__opened__ = PyDescr_NewGetSet(<PyTypeObject*>Node, &opened)
 
 
 cdef int check_node(node) except -1:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from .._core.containers import TensorLike, is_namedtuple
+from .._core.containers import TensorLike, is_namedtuple, is_return_type
 from .classes import Object, Size, Tensor
 from .column import Column
 from .op import Call, where_is
@@ -85,6 +85,6 @@ def _repeated(value: Any, count: int) -> list[Any]:
 
 def _like_outputs(example: Any, trees: Sequence[Any]) -> Any:
     cls = type(example)
-    if cls is not tuple and is_namedtuple(cls):
-        return cls(*trees)
-    return cls(trees) if cls.__module__ == "torch.return_types" else tuple(trees)
+    if is_return_type(cls):
+        return cls(trees)
+    return cls(*trees) if cls is not tuple and is_namedtuple(cls) else tuple(trees)

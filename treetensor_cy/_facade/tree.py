@@ -26,10 +26,11 @@ class Member(Shadowable):
     The C attribute lookup unwraps it; `__get__` serves torch.compile, `super()` and the class.
     """
 
-    __slots__ = ("name",)
+    __slots__ = ("name", "getter")
 
     def __init__(self, name: str, target: Any) -> None:
         self.name, self.target = name, target
+        self.getter = target.fget if isinstance(target, property) else None
 
     def __get__(self, tree: Any, owner: Any = None) -> Any:
         if tree is None:
@@ -37,8 +38,8 @@ class Member(Shadowable):
         items = current().children(tree)
         if self.name in items:
             return items[self.name]
-        if isinstance(self.target, property):
-            return self.target.fget(tree)  # type: ignore[misc]
+        if self.getter is not None:
+            return self.getter(tree)
         return functools.partial(self.target, tree)
 
 
