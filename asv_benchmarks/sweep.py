@@ -9,16 +9,19 @@ import torch
 import treetensor_cy as ttorch
 
 from .benchmarks import by_hand, data
-from .benchmarks.cases import read
 from .timing import falls_short, time_together
 
 COUNTS = (1, 2, 3, 4, 10, 100, 1000, 10_000)
 SIZES = (1, 100, 1000, 2000, 4000, 10_000, 100_000, 1_000_000)
 MAX_ELEMENTS = 100_000_000
+# Ours read every leaf of the result.
 WORK = {
-    "x + y": (operator.add, lambda x, y: by_hand.apply2(operator.add, x, y)),
-    "x.abs()": (lambda x, y: x.abs(), lambda x, y: by_hand.apply(torch.abs, x)),
-    "x.add_(y)": (lambda x, y: x.add_(y), lambda x, y: by_hand.apply2(torch.Tensor.add_, x, y)),
+    "x + y": (lambda x, y: (x + y).leaves(), lambda x, y: by_hand.apply2(operator.add, x, y)),
+    "x.abs()": (lambda x, y: x.abs().leaves(), lambda x, y: by_hand.apply(torch.abs, x)),
+    "x.add_(y)": (
+        lambda x, y: x.add_(y).leaves(),
+        lambda x, y: by_hand.apply2(torch.Tensor.add_, x, y),
+    ),
     "x.sum()": (lambda x, y: x.sum(), lambda x, y: by_hand.total(x)),
 }
 
@@ -27,7 +30,7 @@ def ratio(name, count, size):
     plain = data.wide(count, size), data.wide(count, size)
     trees = [ttorch.Tensor(tree) for tree in plain]
     ours, hand = WORK[name]
-    times = time_together({"ours": lambda: read(ours(*trees)), "hand": lambda: hand(*plain)})
+    times = time_together({"ours": lambda: ours(*trees), "hand": lambda: hand(*plain)})
     return f"{times['hand'] / times['ours']:.2f}" + "!" * falls_short(times["ours"], times["hand"])
 
 

@@ -19,6 +19,8 @@ from treetensor_cy._facade.reductions import WHOLE
 DTYPES = (torch.float32, torch.int64, torch.bool)
 KEYS = "abcde"
 UNINITIALISED = ("empty", "new_empty", "resize_")
+# Their samples fit only the wrapper that torch's tests call.
+REORDERED = ("einsum", "nn.functional.embedding", "special.polygamma")
 # Per-leaf answers that a tree combines into one.
 COMBINED = {"equal": all, "allclose": all, "numel": sum}
 # What is not mirrored, and why. docs/api.md gives the same list.
@@ -60,6 +62,8 @@ def forms(op):
     if function:
         yield "ttorch.f", lookup(ttorch, op.name), function
         yield "torch.f", function, function
+    if op.name in REORDERED:
+        yield "torch.f", op.op, op.op
     for form, name in (("method", op.name), ("in place", op.name + "_")):
         if hasattr(torch.Tensor, name):
             yield form, method(name), method(name)

@@ -97,7 +97,21 @@ def test_larger_leaves_share_a_foreach_kernel_per_dtype():
     tree = ttorch.Tensor({"single": many, "double": many.double()})
     assert torch_calls(lambda: tree * 2) == ["aten::_foreach_mul"] * 2
     assert torch_calls(lambda: tree.single.add_(tree.single)) == ["aten::_foreach_add_"]
+    assert_same(tree.clamp(-1, 0.5), by_hand(lambda x: x.clamp(-1, 0.5), tree))
     assert_same(tree.lerp(-tree, 0.25), by_hand(lambda x: x.lerp(-x, 0.25), tree))
+
+
+def test_large_copies_share_a_foreach_kernel():
+    """The way that a GPU's leaves take too."""
+    tree = ttorch.Tensor({str(i): floats(2, 300_000) for i in range(5)})
+    threads = torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        for work in (tree.clone, lambda: tree.__setitem__(0, tree[1])):
+            assert torch_calls(work).count("aten::_foreach_copy_") == 1
+    finally:
+        torch.set_num_threads(threads)
+    assert_same(tree.clone()[0], tree[1])
 
 
 class Special(torch.Tensor):

@@ -85,4 +85,5 @@ def test_work_on_the_gpu():
     by_hand(lambda a, b: a.__setitem__(1, b[0]), expected, y)
     x[1] = y[0].cpu()
     assert_same(x, expected)
+    assert torch_calls(lambda: x.__setitem__(2, y[0])).count("aten::_foreach_copy_") == 1
     assert_same(x.sum().cpu(), x.cpu().sum(), exact=False)

@@ -14,7 +14,7 @@ cdef class Call:
     cdef readonly list operands        # the trees among the arguments
     cdef readonly list columns         # per operand, its value at each leaf position
     cdef readonly list results         # per position; starts as the first operand's leaves
-    cdef readonly list odd             # positions where some operand is not of the wanted kind
+    cdef readonly object odd           # positions where some operand is not of the wanted kind
     cdef readonly bint grown           # a leaf of the first operand was spread over a subtree
     cdef readonly bint uniform         # every result so far is of the wanted kind
     cdef public bint has_packed_results

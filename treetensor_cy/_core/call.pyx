@@ -14,7 +14,7 @@ from treetensor_cy._core.kinds cimport (
     Rules,
     kind_of,
 )
-from treetensor_cy._core.lists cimport replace
+from treetensor_cy._core.lists cimport push, replace, roomy_list
 from treetensor_cy._core.match cimport Matcher, is_carried, is_node, new_matcher
 from treetensor_cy._core.node cimport pack_of
 from treetensor_cy._core.structure cimport Packed, StandIn, new_structure
@@ -88,25 +88,26 @@ cdef class Call:
         else:
             self.structure, leaves = pack.structure, pack.leaves
             self.peeked.push_back(0)
-        self.columns = [leaves]
+        self.columns = roomy_list(len(self.operands))
+        push(self.columns, <PyObject*>leaves)
         self.pending.assign(len(leaves), 1)
-        cdef vector[char] odd
+        cdef vector[Py_ssize_t] odd
         cdef Py_ssize_t i, k
-        odd.resize(len(leaves))
         for i in range(len(leaves)):
-            odd[i] = kind_of(TREE_RULES, leaves[i]) != self.wanted
+            if kind_of(TREE_RULES, leaves[i]) != self.wanted:
+                odd.push_back(i)
 
         cdef Matcher matcher = None
         for k in range(1, len(self.operands)):
             matcher = new_matcher(self.structure, False) if k == 1 else matcher
             column = self.read_operand(matcher, k, peek)
-            self.columns.append(column)
+            push(self.columns, <PyObject*>column)
             if not matcher.saw_others and self.wanted == TENSOR:
                 continue
             for i in range(len(leaves)):
                 if kind_of(TREE_RULES, column[i]) == self.wanted:
                     continue
-                odd[i] = True
+                odd.push_back(i)
                 if not is_node(self.structure, column[i]):
                     continue
                 if self.strict or self.places[k].item >= 0:
@@ -115,8 +116,8 @@ cdef class Call:
                 self.open()
                 self.grown = True
                 return self.align(self.grow(self.columns[k]), rules, False)
-        self.results = list(leaves)
-        self.odd = [i for i in range(len(leaves)) if odd[i]]
+        self.results = leaves[:]
+        self.odd = () if odd.empty() else sorted({i for i in odd})
         return 0
 
     cdef list read_operand(self, matcher, Py_ssize_t k, bint peek):
@@ -221,7 +222,7 @@ cdef class Call:
     cpdef run(self, target, list only=None):
         """Call `target`, a function or the name of a method, at the pending positions."""
         cdef Py_ssize_t i = 0, step, count = self.pending.size() if only is None else len(only)
-        cdef list values = list(self.values)
+        cdef list values = self.values[:]
         self.open_pending()
         try:
             for step in range(count):
@@ -332,7 +333,8 @@ cdef Call bind_call(tuple args, dict kwargs, bint peek, int wanted, Rules rules,
     cdef int kind
     call.wanted, call.strict = wanted, strict
     call.uniform = True
-    call.operands = []
+    call.operands = roomy_list(4)
+    call.places.reserve(4)
     call.values = list(args)
     if kwargs:
         call.keywords = tuple(kwargs)
@@ -341,7 +343,7 @@ cdef Call bind_call(tuple args, dict kwargs, bint peek, int wanted, Rules rules,
         value = call.values[argument]
         kind = kind_of(TREE_RULES, value)
         if is_mapping(value, kind):
-            call.operands.append(value)
+            push(call.operands, <PyObject*>value)
             call.places.push_back(Place(argument, -1))
         elif is_argument_list(value, kind) and holds_tree(value):
             # A private copy: the caller's list may change while the leaves are computed.

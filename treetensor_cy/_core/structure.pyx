@@ -26,6 +26,7 @@ from treetensor_cy._core.node import Node
 
 
 cdef int MAX_DEPTH = errors.MAX_DEPTH
+cdef Rules TREE_RULES = containers.TREE_RULES
 
 # Most structures live for one call, so each hands its memory on to the next.
 cdef vector[Entry] spare_entries
@@ -314,10 +315,14 @@ def flatten(obj, Rules rules not None=containers.TREE_RULES):
     return structure.read(obj, rules, None), structure
 
 
+def leaves_of(obj):
+    return new_structure().read(obj, TREE_RULES, None)
+
+
 def convert(obj, family, function, ready):
     """New nodes over `function(leaf)`. Leaves of exactly the type `ready` stay as they are."""
     cdef Structure structure = new_structure()
-    cdef list leaves = structure.read(obj, containers.TREE_RULES, None)
+    cdef list leaves = structure.read(obj, TREE_RULES, None)
     cdef Py_ssize_t position = 0
     try:
         for position in range(len(leaves)):

@@ -132,6 +132,10 @@ def flatten(obj: Any, rules: Any = None) -> tuple[list[Any], Structure]:
     return leaves, Structure(obj, leaves, rules is None or rules is TREE_RULES)
 
 
+def leaves_of(obj: Any) -> list[Any]:
+    return flatten(obj)[0]
+
+
 def convert(obj: Any, family: Any, function: Any, ready: Any) -> Any:
     leaves, structure = flatten(obj)
     return structure.build([x if type(x) is ready else function(x) for x in leaves], family)

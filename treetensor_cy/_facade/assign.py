@@ -11,12 +11,12 @@ import torch
 
 from .._core import errors
 from .._core.containers import ARRAY, NUMBER, TENSOR
-from .._kernels import writes
+from .._kernels import grouping, writes
 from . import alignment, paths
 from .column import Column, broadcast_cells, from_array, on_cpu, same_value, to_cells
 from .convert import holds_only_numbers, to_leaf
 from .engine import Engine, current, native
-from .moves import INDEX, clean_index, dims_used_by
+from .moves import INDEX, clean_index, dims_used_by, get_rows
 from .nested import NestedTensor
 from .op import Call, tensor_positions, where_is
 from .sharing import check_not_expanded, check_writable, untangle
@@ -171,6 +171,14 @@ def _given_directly(engine: Engine, value: Any, path: errors.Path) -> bool:
     return paths.find(engine, value, path)[1] == len(path)
 
 
+def _copy_into_views(call: Call, index: Any) -> bool:
+    """Rows that are not plain CPU memory, as on a GPU: one foreach kernel per dtype."""
+    tree, value = call.operands
+    if not call.results or call.results[0].requires_grad:
+        return False
+    return grouping.copy_all(native.bind((get_rows(tree, index), value), {}))
+
+
 def set_rows(tree: Any, index: Any, value: Any) -> None:
     engine = current()
     if (
@@ -187,6 +195,8 @@ def set_rows(tree: Any, index: Any, value: Any) -> None:
         planned = writes.RowWrite(call, index)
         if planned.is_complete:
             return planned.commit()
+        if not call.odd and type(index) in (int, slice) and _copy_into_views(call, index):
+            return None
 
     index = clean_index(index)
     carried = [i for i in call.odd if engine.kind(call.columns[0][i]) != TENSOR]

@@ -10,7 +10,7 @@ import torch
 
 from .._core import errors
 from .._core.containers import COLUMN, TENSOR
-from .._kernels import packing, routes, rows
+from .._kernels import grouping, packing, routes, rows
 from . import alignment, names
 from .classes import Tensor
 from .convert import NUMERIC_KINDS, to_leaf
@@ -143,8 +143,9 @@ def clone(op: Op, engine: Engine, args: Args, kwargs: Kwargs) -> Any:
         return general(op, engine, args, kwargs)
     call = engine.bind(args, kwargs, True)
     carried = settle(engine, call) if call.odd else []
-    packed = packing.share(call)
+    packed = call.has_packed_results = packing.share(call)
     rows.clone(call)
+    grouping.run_foreach(call, names.FOREACH["clone"], False)
     call.run(op.target)
     return finish(op, engine, call, carried, packed)
 

@@ -3,7 +3,7 @@
 import functools
 import operator
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -115,10 +115,28 @@ CASTS = {
     "cdouble": torch.complex128,
 }
 
-# Those whose foreach kernel gives what the loop gives: the kernel, and whether it takes a 0-d
-# tensor as its scalar.
+
+class Foreach(NamedTuple):
+    kernel: Any
+    takes_tensor_scalar: bool = False
+    any_dtype: bool = False  # else only floats, on which no value can make it fail
+
+
+def _foreach_clone(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    copies = [torch.empty_like(tensor) for tensor in tensors]
+    torch._foreach_copy_(copies, tensors)
+    return copies
+
+
+def _foreach_clamp(tensors: list[torch.Tensor], low: Any, high: Any) -> Any:
+    clamped = torch._foreach_clamp_min(tensors, low)
+    torch._foreach_clamp_max_(clamped, high)
+    return clamped
+
+
+# The foreach kernels that give what the loop gives.
 FOREACH = {
-    name + suffix: (getattr(torch, f"_foreach_{name}{suffix}"), name in ("mul", "div"))
+    name + suffix: Foreach(getattr(torch, f"_foreach_{name}{suffix}"), name in ("mul", "div"))
     for name in _names(
         """
         abs add addcdiv addcmul ceil clamp_max clamp_min cos div erf exp expm1 floor lerp log
@@ -126,7 +144,12 @@ FOREACH = {
         """
     )
     for suffix in ("", "_")
-} | {"zero_": (torch._foreach_zero_, False), "copy_": (torch._foreach_copy_, False)}
+} | {
+    "zero_": Foreach(torch._foreach_zero_, any_dtype=True),
+    "copy_": Foreach(torch._foreach_copy_, any_dtype=True),
+    "clone": Foreach(_foreach_clone, any_dtype=True),
+    "clamp": Foreach(_foreach_clamp),
+}
 
 # Python's name of an operator, and torch's.
 _ARITHMETIC = {

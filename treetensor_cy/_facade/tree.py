@@ -257,7 +257,7 @@ class Tree(Node):
 
     def leaves(self) -> list[Any]:
         """Every leaf in key order, constants and Columns included."""
-        return current().flatten(self)[0]
+        return current().leaves_of(self)
 
     def paths(self) -> list[Path]:
         """The path of each of `leaves()`, as a tuple of keys and indices."""

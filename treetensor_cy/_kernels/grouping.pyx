@@ -1,12 +1,15 @@
 """Which pending leaves one of torch's foreach kernels can take together."""
 
-from libc.stdint cimport int64_t
+from libcpp.vector cimport vector
 
 from treetensor_cy._core.call cimport Call
 from treetensor_cy._core.kinds cimport TENSOR, TREE, kind_of
 from treetensor_cy._kernels.descriptor cimport FLOAT16, FLOAT64, FROM_TENSOR, UNKNOWN, DType, Leaf
+from treetensor_cy._kernels.hazards cimport find_shared
 from treetensor_cy._kernels.leaf cimport describe, locate, same_shape
 from treetensor_cy._kernels.torch_state cimport Mode, read_mode
+
+import torch
 
 
 # Fewer leaves do not repay the set-up. On the CPU a foreach kernel only saves call overhead.
@@ -22,26 +25,30 @@ cdef bint describe_anywhere(obj, Leaf* leaf, Mode* mode) except -1:
     return not (mode.grad and obj.requires_grad) and (mode.inference or not obj.is_inference())
 
 
-cdef list foreach_groups(Call call, bint takes_tensor_scalar):
-    """Lists of positions whose operands agree in shape, floating dtype and device.
+cdef bint is_worthwhile(Call call) except -1:
+    cdef Leaf leaf
+    cdef size_t i, waiting = 0
+    cdef bint on_device = False
+    for i in range(call.pending.size()):
+        if call.pending[i] and waiting < MIN_CPU_LEAVES:
+            waiting += 1
+            if waiting <= 2:
+                on_device |= locate((<list>call.columns[0])[i], &leaf) and leaf.device != 0
+    return waiting >= (MIN_LEAVES if on_device else MIN_CPU_LEAVES)
+
+
+cdef list find_groups(Call call, bint takes_tensor_scalar, bint any_dtype):
+    """Lists of positions whose operands agree in shape, dtype and device.
 
     A foreach kernel treats such a group exactly as the loop would, and if it fails, it fails
     on the first leaf. None records gradients: one shared node would tie the leaves' graphs.
     """
     cdef Mode mode
     cdef Leaf first, other
-    cdef size_t i, waiting = 0
+    cdef size_t i
     cdef Py_ssize_t k
     cdef DType scalar_dtype = UNKNOWN
     cdef dict groups = {}
-    cdef bint on_device = False
-    for i in range(call.pending.size()):
-        if call.pending[i] and waiting < MIN_CPU_LEAVES:
-            waiting += 1
-            if waiting <= 2:
-                on_device |= locate((<list>call.columns[0])[i], &first) and first.device != 0
-    if waiting < (MIN_LEAVES if on_device else MIN_CPU_LEAVES):
-        return []
     if call.places[0].argument != 0 or not read_mode(&mode):
         return []
     for value in call.values:
@@ -53,11 +60,12 @@ cdef list foreach_groups(Call call, bint takes_tensor_scalar):
         elif type(value) not in (int, float) and (k < TREE or isinstance(value, (list, tuple))):
             return []
 
-    cdef int64_t key
     for i in range(call.pending.size()):
         if not call.pending[i] or not describe_anywhere((<list>call.columns[0])[i], &first, &mode):
             continue
-        if not FLOAT16 <= first.dtype <= FLOAT64 or scalar_dtype not in (UNKNOWN, first.dtype):
+        if not (any_dtype or FLOAT16 <= first.dtype <= FLOAT64):
+            continue
+        if scalar_dtype not in (UNKNOWN, first.dtype):
             continue
         for k in range(1, len(call.columns)):
             if not describe_anywhere((<list>call.columns[k])[i], &other, &mode):
@@ -67,18 +75,17 @@ cdef list foreach_groups(Call call, bint takes_tensor_scalar):
             if other.ndim != first.ndim or not same_shape(other.shape, first.shape, first.ndim):
                 break
         else:
-            key = first.device << 8 | <int>first.dtype
-            (<list>groups.setdefault(key, [])).append(i)
-    return [group for group in groups.values() if <size_t>len(group) >= MIN_LEAVES]
+            (<list>groups.setdefault(first.device << 8 | <int>first.dtype, [])).append(i)
+    return list(groups.values())
 
 
-def run_foreach(Call call not None, tuple foreach, bint in_place):
-    """`foreach` is the kernel and whether it takes a 0-d tensor as a scalar, or None."""
+def run_foreach(Call call not None, foreach, bint in_place):
+    """Settle what the `names.Foreach` can. The call must already be safe to run."""
     cdef Py_ssize_t k
-    if foreach is None:
+    if foreach is None or not is_worthwhile(call):
         return
-    kernel, takes_tensor_scalar = foreach
-    for positions in foreach_groups(call, takes_tensor_scalar):
+    kernel, takes_tensor_scalar, any_dtype = foreach
+    for positions in find_groups(call, takes_tensor_scalar, any_dtype):
         try:
             outputs = call.run_at(kernel, positions)
         except (TypeError, RuntimeError):
@@ -86,3 +93,14 @@ def run_foreach(Call call not None, tuple foreach, bint in_place):
             return
         for k, i in enumerate(positions):
             call.finish(i, call.columns[0][i] if in_place else outputs[k])
+
+
+def copy_all(Call call not None):
+    """Copy the second operand into the first if no part of that can fail; else do nothing."""
+    cdef vector[char] shared
+    groups = find_groups(call, False, True)
+    if <size_t>sum(map(len, groups)) != call.pending.size() or find_shared(call, False, shared):
+        return False
+    for positions in groups:
+        call.run_at(torch._foreach_copy_, positions)
+    return True

@@ -78,7 +78,7 @@ cdef bint skip_carried(Call call, bint keeps_rows) except -1:
 cdef object elementwise(Call call, target, detail, family):
     cdef bint packed = False
     if len(call.results) >= MIN_LEAVES:
-        is_foreach = type(detail) is tuple
+        is_foreach = isinstance(detail, tuple)
         packed = compute(call, target, None if is_foreach else detail)
         if is_foreach:
             run_foreach(call, detail, False)
