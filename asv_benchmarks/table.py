@@ -26,7 +26,7 @@ def measure(name):
             results[library] = sorted(result, key=lambda leaf: float(leaf.sum()))
         assert_same(results[OURS], results[library])
     del results
-    return time_together(calls)
+    return time_together(calls, rounds=41)
 
 
 def overheads():
@@ -42,10 +42,25 @@ def overheads():
     print(f"Importing adds {statistics.median(imports) * 1e3:.0f} ms to `import torch`.")
 
 
+def draw_chart(ratios, path):
+    from matplotlib import pyplot
+
+    figure, axes = pyplot.subplots(figsize=(8, 0.26 * len(ratios) + 0.8), layout="constrained")
+    titles = [CASES[name].title for name in ratios]
+    bars = axes.barh(titles, [ratio - 1 for ratio in ratios.values()], left=1, color="#3a7ca5")
+    axes.bar_label(bars, [f"{ratio:.2f}" for ratio in ratios.values()], padding=3, fontsize=8)
+    axes.axvline(1, color="black", linewidth=1)
+    axes.set(xscale="log", xlim=(0.7, 30), xlabel="times as fast as the fastest peer")
+    axes.set_xticks([1, 2, 5, 10, 20], ["1", "2", "5", "10", "20"])
+    axes.invert_yaxis()
+    figure.savefig(path, dpi=90)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("only", nargs="*", help="groups or cases to run; all by default")
     parser.add_argument("--threads", type=int, default=1, help="0 keeps torch's default")
+    parser.add_argument("--chart", help="also draw the ratios into this image file")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     if options.threads:
@@ -53,7 +68,7 @@ def main():
 
     print(f"| Group | Work | {OURS} | {' | '.join(PEERS)} | Ratio | Goal |")
     print("| --- | --- |" + " ---: |" * (len(PEERS) + 3))
-    headline = []
+    headline = {}
     for name, case in CASES.items():
         if options.only and not {name, case.group} & set(options.only):
             continue
@@ -62,9 +77,13 @@ def main():
         cells = [f"{times[lib]:,.1f}" if lib in times else "" for lib in (OURS, *PEERS)]
         goal = f"{case.target}{'' if ratio >= case.target else ' (missed)'}"
         print(f"| {case.group} | {case.title} | {' | '.join(cells)} | **{ratio:.2f}** | {goal} |")
-        headline += [ratio] if case.group in HEADLINE_GROUPS else []
+        if case.group in HEADLINE_GROUPS:
+            headline[name] = ratio
+    if options.chart:
+        draw_chart(headline, options.chart)
     if not options.only:
-        print(f"\nGeometric mean, batch to io: {statistics.geometric_mean(headline):.2f}.")
+        mean = statistics.geometric_mean(headline.values())
+        print(f"\nGeometric mean, batch to io: {mean:.2f}.")
     if not options.only or "basics" in options.only:
         overheads()
 

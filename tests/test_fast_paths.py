@@ -152,16 +152,16 @@ def test_special_leaves_get_what_torch_gives(kind, operation):
 
 
 def test_a_contiguous_negated_scalar():
-    tree = ttorch.Tensor({key: torch.tensor([1 + 2j]).conj().imag for key in "abcd"})
-    assert tree.sum() == -8 and tree.clone().a == -2
+    tree = ttorch.Tensor({key: torch.tensor([1 + 2j]).conj().imag for key in "abcde"})
+    assert tree.sum() == -10 and tree.clone().a == -2
     tree[0] = ttorch.Tensor(dict.fromkeys(tree, 5.0))
     assert tree.a == 5
 
 
 def test_sparse_and_freed_leaves():
-    sparse = ttorch.Tensor({key: torch.eye(2).to_sparse() for key in "abcd"})
-    assert (sparse * 2).clone().a.is_sparse and sparse.mul_(2).sum() == 16
-    assert not is_packed(ttorch.zeros_like(ttorch.Tensor({key: freed() for key in "abcd"})))
+    sparse = ttorch.Tensor({key: torch.eye(2).to_sparse() for key in "abcde"})
+    assert (sparse * 2).clone().a.is_sparse and sparse.mul_(2).sum() == 20
+    assert not is_packed(ttorch.zeros_like(ttorch.Tensor({key: freed() for key in "abcde"})))
 
 
 def test_writing_to_a_lazy_clone_leaves_its_source_alone():
@@ -189,7 +189,7 @@ def test_transforms_see_every_leaf(operation):
 @pytest.mark.filterwarnings("ignore:.*jit")
 def test_tracing_records_the_leaves():
     traced = torch.jit.trace(
-        lambda x: (ttorch.Tensor(dict.fromkeys("abcd", x)) * 2).clone().a, torch.ones(2)
+        lambda x: (ttorch.Tensor(dict.fromkeys("abcde", x)) * 2).clone().a, torch.ones(2)
     )
     assert traced(torch.zeros(2)).tolist() == [0, 0]
 
@@ -284,9 +284,9 @@ def test_without_the_exchange_table_everything_takes_the_general_path():
         torch.Tensor.__dlpack_c_exchange_api__ = None
         import treetensor_cy as ttorch
         assert not ttorch.fast_paths_available()
-        tree = ttorch.Tensor({key: torch.ones(2) for key in "abcd"})
+        tree = ttorch.Tensor({key: torch.ones(2) for key in "abcde"})
         tree[0] = ttorch.stack([tree, tree * 2])[1, 0]
-        assert pickle.loads(pickle.dumps(tree.add_(1))).sum() == 20
+        assert pickle.loads(pickle.dumps(tree.add_(1))).sum() == 25
         """
     )
 

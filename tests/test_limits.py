@@ -252,7 +252,7 @@ def test_memory_is_flat_over_a_million_operations():
     grown = run_python(
         """
         import torch, treetensor_cy as ttorch
-        tree = ttorch.Tensor({k: {"x": torch.ones(4, 2)} for k in "abcd"})
+        tree = ttorch.Tensor({k: {"x": torch.ones(4, 2)} for k in "abcde"})
         row, index = tree[0].clone(), torch.tensor([1, 0])
 
         def resident_pages_after(rounds):

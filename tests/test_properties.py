@@ -135,7 +135,7 @@ STEPS = [
 
 def random_program(rng):
     outline = random_outline(rng)
-    outline["plain"] = {key: [[3], torch.float32] for key in "abcd"}
+    outline["plain"] = {key: [[3], torch.float32] for key in "abcdef"}
     trees, log = [fill(rng, outline), fill(rng, outline).float()], []
     for _ in range(25):
         step, x, y = rng.choice(STEPS), rng.choice(trees[-4:]), rng.choice(trees)

@@ -95,6 +95,11 @@ def test_accumulation_is_wide():
     assert_same(shifted.var(), joined(shifted).double().var().float(), exact=False)
 
 
+def test_a_nan_is_never_hidden():
+    tree = ttorch.Tensor({"a": torch.full((5000,), math.inf), "b": torch.full((5000,), math.nan)})
+    assert all(getattr(tree, name)(reduce=True).isnan() for name in ("norm", "sum", "max", "min"))
+
+
 def test_nothing_to_reduce():
     assert ttorch.Tensor().sum() == 0 and ttorch.Tensor({"s": "x"}).all()
     assert ttorch.Tensor().var().isnan()

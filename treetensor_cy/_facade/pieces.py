@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from .._core.containers import TensorLike
-from .._kernels import packing, rows
+from .._kernels import packing
 from .engine import Engine, native
 from .op import Call
 
@@ -86,29 +86,19 @@ def _stack(partials: Pieces, dtype: torch.dtype) -> torch.Tensor:
     return torch.stack([partial.to(partials[0].device, dtype) for partial in partials])
 
 
-def _float_sum(piece: torch.Tensor, wide: torch.dtype) -> torch.Tensor:
-    """torch sums in a cascade, so widening first is worth it only while it is free."""
-    return piece.sum(dtype=wide) if piece.numel() <= _SMALL_NUMEL else piece.sum()
-
-
-def on_host(name: str, pieces: Pieces) -> torch.Tensor:
-    """`sum`, `mean` or the 2-`norm` of plain CPU floats: the partials add up as Python floats."""
-    if name == "norm":
-        value = math.hypot(*[torch.linalg.vector_norm(piece).item() for piece in pieces])
-    else:
-        value = sum([_float_sum(piece, torch.float64).item() for piece in pieces])
-        value = value / _count(pieces) if name == "mean" else value
-    return rows.scalar_like(value, pieces[0])
-
-
 def _accumulate(name: str, pieces: Pieces, dtype: torch.dtype, cast: bool) -> torch.Tensor:
     """`sum` or `prod`, in the wide form of `dtype`; with `cast`, of the values as `dtype`."""
     reduce, wide = getattr(torch, name), _wide(dtype, pieces[0].device)
     is_float_sum = name == "sum" and dtype in _NATIVE_FLOATS
     partials = []
     for piece in pieces:
-        if is_float_sum and piece.dtype == dtype:
-            partials.append(piece.sum() if len(pieces) > 3 else _float_sum(piece, wide))
+        # torch sums floats in a cascade, so widening is worth it only for a few small pieces.
+        if (
+            is_float_sum
+            and piece.dtype == dtype
+            and (len(pieces) > 3 or piece.numel() > _SMALL_NUMEL)
+        ):
+            partials.append(piece.sum())
         else:
             partials += [reduce(b.to(dtype) if cast else b, dtype=wide) for b in blocks(piece)]
     return partials[0] if len(partials) == 1 else reduce(_stack(partials, wide))

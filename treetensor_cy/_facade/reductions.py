@@ -9,7 +9,7 @@ import torch
 
 from .._core import errors
 from .._core.containers import TENSOR, TREE_RULES, TensorLike
-from .._kernels import packing
+from .._kernels import packing, totals
 from . import alignment, pieces
 from .column import same_value
 from .convert import to_leaf
@@ -36,9 +36,9 @@ _SUBTRACT = Op("sub", torch.sub, elementwise)
 
 def _whole(name: str, engine: Engine, tree: Any, args: Args, kwargs: Kwargs) -> torch.Tensor:
     if engine is native and not args and not kwargs and name in ("sum", "mean", "norm"):
-        floats = packing.float_pieces(tree)
-        if floats:
-            return pieces.on_host(name, floats)
+        result = totals.reduce_floats(name, tree)
+        if result is not None:
+            return result
     call = engine.bind((tree,), {}, True)
     if call.odd:
         settle(engine, call)

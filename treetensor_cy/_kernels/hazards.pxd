@@ -4,3 +4,4 @@ from treetensor_cy._core.call cimport Call
 
 
 cdef bint find_shared(Call call, bint same_place_is_safe, vector[char]& shared) except -1
+cpdef list doubtful_positions(Call call, bint others_go_first)

@@ -5,7 +5,7 @@ cleared when it plainly has no hazard.
 """
 
 from libc.stdint cimport int64_t, uint64_t
-from libcpp.algorithm cimport sort
+from libcpp.algorithm cimport find, sort
 
 from treetensor_cy._core.kinds cimport ARRAY, TENSOR, kind_of
 from treetensor_cy._kernels.descriptor cimport FROM_NUMBER, FROM_PACK, FROM_TENSOR, Leaf
@@ -63,7 +63,7 @@ cdef bint find_shared(Call call, bint same_place_is_safe, vector[char]& shared) 
         if type(value) is list or type(value) is tuple:
             for item in value:
                 located &= add_span(call, item, -1, False, spans)
-        else:
+        elif ARRAY <= kind_of(call.structure.rules, value) <= TENSOR:
             located &= add_span(call, value, -1, False, spans)
     shared.assign(count, not located)
     if not located:
@@ -136,7 +136,14 @@ cdef bint may_be_refused(tensor, Leaf* leaf, Mode* mode) except -1:
     return not mode.inference and tensor.is_inference()
 
 
-def doubtful_positions(Call call not None, bint others_go_first):
+cdef inline bint records_grad(tensor, Leaf* leaf, Mode* mode) except -1:
+    cdef Leaf plain
+    if not mode.grad or leaf.origin != FROM_TENSOR or describe(tensor, &plain, mode):
+        return False
+    return tensor.requires_grad
+
+
+cpdef list doubtful_positions(Call call, bint others_go_first):
     """Where an elementwise write might fail after another has succeeded.
 
     That is every position that may be unwritable or not broadcast, and one for each combination of
@@ -145,11 +152,12 @@ def doubtful_positions(Call call not None, bint others_go_first):
     cdef Leaf target, source
     cdef size_t i
     cdef Py_ssize_t k, operands = len(call.columns)
-    cdef uint64_t signature, previous = 0
+    cdef uint64_t signature
     cdef bint clear
     cdef Mode mode = Mode(is_grad_enabled(), is_inference_mode_enabled())
     cdef list doubtful = []
-    cdef dict examples = {}
+    cdef vector[uint64_t] signatures
+    cdef vector[size_t] examples
     cdef list extras = [
         value for value in call.values if kind_of(call.structure.rules, value) == TENSOR
     ]
@@ -157,21 +165,23 @@ def doubtful_positions(Call call not None, bint others_go_first):
         if not call.pending[i]:
             continue
         destination = (<list>call.columns[0])[i]
-        clear = operands <= 4 and locate(destination, &target)
-        clear = clear and not may_be_refused(destination, &target, &mode)
+        clear = operands <= 4
+        if not describe(destination, &target, &mode) or target.frozen or not target.dense:
+            clear = clear and locate(destination, &target)
+            clear = clear and not may_be_refused(destination, &target, &mode)
         signature = type_code(&target) if clear else 0
         for k in range(1, operands + len(extras)):
             operand = (<list>call.columns[k])[i] if k < operands else extras[k - operands]
             clear = clear and locate(operand, &source) and broadcasts_to(&source, &target)
-            if clear and mode.grad and source.origin == FROM_TENSOR and operand.requires_grad:
+            if clear and records_grad(operand, &source, &mode):
                 clear = target.origin == FROM_TENSOR and destination._base is None
             if clear and k < operands:
                 signature = signature << 16 | type_code(&source)
         if not clear:
             doubtful.append(i)
-        elif signature != previous:
-            previous = signature
-            examples.setdefault(signature, i)
-    if others_go_first or doubtful or len(examples) > 1:
-        doubtful.extend(examples.values())
+        elif find(signatures.begin(), signatures.end(), signature) == signatures.end():
+            signatures.push_back(signature)
+            examples.push_back(i)
+    if others_go_first or doubtful or examples.size() > 1:
+        doubtful.extend([i for i in examples])
     return doubtful

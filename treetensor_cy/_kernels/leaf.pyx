@@ -167,7 +167,7 @@ cdef bint describe(obj, Leaf* leaf, Mode* mode) except -1:
         leaf[0] = (<Slot>obj).leaf
         return True
     cdef int64_t* impl = impl_of(<PyObject*>obj)
-    if not is_plain_cpu(impl):
+    if access.table == NULL or not is_plain_cpu(impl):
         return False
     if mode.grad and impl[fields.autograd] != 0 and obj.requires_grad:
         return False

@@ -8,18 +8,15 @@ cimport cython
 from libc.string cimport memcpy
 from libcpp.vector cimport vector
 
-from treetensor_cy._core.call cimport Call, bind_call
-from treetensor_cy._core.kinds cimport TENSOR
+from treetensor_cy._core.call cimport Call
 from treetensor_cy._core.node cimport new_packed_node
 from treetensor_cy._core.structure cimport Packed
-from treetensor_cy._kernels.descriptor cimport FLOAT32, FLOAT64, FROM_PACK, UNKNOWN, DType, Leaf
-from treetensor_cy._kernels.leaf cimport Slot, can_write, copy_of, describe, dtype_of
+from treetensor_cy._kernels.descriptor cimport UNKNOWN, Leaf
+from treetensor_cy._kernels.leaf cimport Slot, can_write, copy_of, dtype_of
 from treetensor_cy._kernels.plan cimport COMPUTING, REDUCING, UPDATING, Group, Plan, plan_for
 from treetensor_cy._kernels.torch_state cimport Mode, read_mode
 
 import torch
-
-from treetensor_cy._core import containers
 
 
 cdef object increment_version = torch._C._increment_version
@@ -161,24 +158,3 @@ def coalesce(Call call not None):
             for i in plan.groups[g].positions:
                 call.finish(i, None)
     return pieces
-
-
-def float_pieces(tree):
-    """The elements of a tree of plain float32 or float64 leaves, in few tensors; else None."""
-    cdef Call call = bind_call((tree,), None, True, TENSOR, containers.TREE_RULES)
-    cdef Mode mode
-    cdef Leaf leaf
-    cdef DType dtype = UNKNOWN
-    if not read_mode(&mode):
-        return None
-    for tensor in <list>call.columns[0]:
-        if not describe(tensor, &leaf, &mode) or dtype not in (UNKNOWN, leaf.dtype):
-            return None
-        dtype = leaf.dtype
-    if dtype != FLOAT32 and dtype != FLOAT64:
-        return None
-    if call.pending.size() == 1 and leaf.origin != FROM_PACK:
-        return call.results
-    pieces = [buffers[0] for buffers in coalesce(call)]
-    call.open_pending()
-    return pieces + [call.results[i] for i in range(call.pending.size()) if call.pending[i]]

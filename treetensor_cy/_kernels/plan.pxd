@@ -7,7 +7,7 @@ from treetensor_cy._kernels.torch_state cimport Mode
 
 
 cdef enum:
-    MIN_LEAVES = 4  # fewer do not repay a buffer
+    MIN_LEAVES = 5  # fewer do not repay a buffer
 
 cdef enum Purpose:
     COMPUTING

@@ -9,7 +9,7 @@ from treetensor_cy._core.kinds cimport CONSTANT, NUMBER, TENSOR, TREE, kind_of
 from treetensor_cy._kernels.copying cimport is_readable, read_all
 from treetensor_cy._kernels.descriptor cimport BFLOAT16, FLOAT16, FROM_PACK, MAX_DIMS, UNKNOWN
 from treetensor_cy._kernels.leaf cimport Slot, describe, new_tensor, same_shape
-from treetensor_cy._kernels.torch_state cimport read_mode, torch_access
+from treetensor_cy._kernels.torch_state cimport read_mode
 
 import torch
 
@@ -17,7 +17,7 @@ import torch
 cdef Py_ssize_t MAX_OPERANDS = 4
 # From the sweep in docs/performance.md. A buffer stays in the cache and on one thread.
 cdef int64_t MAX_LEAF_NUMEL = 1024
-cdef int64_t MAX_REDUCED_NUMEL = 4096
+cdef int64_t MAX_REDUCED_NUMEL = 2048
 cdef int64_t MAX_BUFFER_NUMEL = 16384
 # Copying this many elements in and out costs about as much as one call to torch.
 cdef size_t NUMEL_PER_CALL = 2048
@@ -200,10 +200,9 @@ cdef bint has_small_leaves(Call call, int64_t limit, Purpose purpose) except -1:
     cdef Leaf leaf
     cdef Mode mode = Mode(is_grad_enabled(), False)
     cdef size_t found[16]
+    cdef size_t numel = 0
     cdef int kind
     memset(found, 0, sizeof(found))
-    if torch_access().table == NULL:
-        return False
     for tensor in <list>call.columns[0]:
         if not describe(tensor, &leaf, &mode) or leaf.numel > limit:
             continue
@@ -211,7 +210,8 @@ cdef bint has_small_leaves(Call call, int64_t limit, Purpose purpose) except -1:
             return True
         kind = UNKNOWN if purpose == UPDATING else leaf.dtype
         found[kind] += leaf.dense or purpose == REDUCING
-        if found[kind] == (2 if purpose == REDUCING else MIN_LEAVES):
+        numel += leaf.numel
+        if found[kind] >= (2 if purpose == REDUCING else MIN_LEAVES + numel // NUMEL_PER_CALL):
             return True
     return False
 

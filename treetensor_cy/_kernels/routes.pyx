@@ -9,11 +9,11 @@ from libcpp.vector cimport vector
 from treetensor_cy._core.call cimport Call, bind_call
 from treetensor_cy._core.kinds cimport ARRAY, COLUMN, CONSTANT, TENSOR, TREE, Rules, kind_of
 from treetensor_cy._core.node cimport open_node
-from treetensor_cy._kernels.hazards cimport find_shared
+from treetensor_cy._kernels.hazards cimport doubtful_positions, find_shared
 from treetensor_cy._kernels.plan cimport MIN_LEAVES
 
 from treetensor_cy._core import containers
-from treetensor_cy._kernels import grouping, hazards, packing, rows
+from treetensor_cy._kernels import grouping, packing, rows
 
 
 cpdef enum Route:
@@ -104,9 +104,8 @@ cdef object in_place(Call call, target, foreach):
     if len(call.results) > 1 and find_shared(call, True, shared):
         return None
     call.pending.swap(waiting)
-    if len(call.results) > 1:
-        if hazards.doubtful_positions(call, update is not None and update.takes_any):
-            return None
+    if len(call.results) > 1 and doubtful_positions(call, update is not None and update.takes_any):
+        return None
     if update is not None:
         update.commit()
         run_foreach(call, foreach, True)

@@ -29,7 +29,6 @@ from treetensor_cy._kernels.leaf cimport (
     describe,
     describe_data,
     dtype_of,
-    locate,
     new_tensor,
     row_stride,
 )
@@ -251,17 +250,3 @@ def common_length(Call call not None):
             return 0
         length = leaf.shape[0]
     return length
-
-
-def scalar_like(double value, tensor):
-    """A 0-d tensor with the dtype, float32 or float64, of a plain CPU tensor."""
-    cdef Leaf leaf
-    cdef char* data
-    if not locate(tensor, &leaf) or leaf.dtype not in (FLOAT32, FLOAT64):
-        raise TypeError("expected a float32 or float64 tensor")
-    scalar = new_tensor(leaf.dtype, 0, NULL, &data)
-    if leaf.dtype == FLOAT32:
-        (<float*>data)[0] = <float>value
-    else:
-        (<double*>data)[0] = value
-    return scalar
