@@ -5,6 +5,7 @@ the work. "hand" and "foreach" work on plain dicts.
 """
 
 import dataclasses
+import functools
 import operator
 import pickle
 from collections.abc import Callable
@@ -258,19 +259,38 @@ def total(lib):
     )
 
 
+@functools.lru_cache(maxsize=1)
+def _shared(make):
+    """Large inputs are made once: where their pages lie changes a copy's time by a fifth."""
+    return make()
+
+
+def _frame_list():
+    return [data.frames() for _ in range(32)]
+
+
+def _frame_buffer():
+    return data.frames(2000), torch.randint(0, 2000, (128,))
+
+
+def _large_pair():
+    return data.wide(4, 1_000_000), data.wide(4, 1_000_000)
+
+
 @case("large", "stack 32 frames", 0.95)
 def stack_frames(lib):
-    return _join(lib, "stack", [lib.tree(data.frames()) for _ in range(32)])
+    return _join(lib, "stack", [lib.tree(frame) for frame in _shared(_frame_list)])
 
 
 @case("large", "gather 128 of 2,000 frames", 0.95)
 def gather_frames(lib):
-    return _index(lib, lib.tree(data.frames(2000), 2000), torch.randint(0, 2000, (128,)))
+    buffer, rows = _shared(_frame_buffer)
+    return _index(lib, lib.tree(buffer, 2000), rows)
 
 
 @case("large", "add million-element leaves", 0.95)
 def add_large(lib):
-    return _add(lib, lib.tree(data.wide(4, 1_000_000)), lib.tree(data.wide(4, 1_000_000)))
+    return _add(lib, *map(lib.tree, _shared(_large_pair)))
 
 
 def _identity(leaf, *others):

@@ -181,22 +181,21 @@ def _copy_into_views(call: Call, index: Any) -> bool:
 
 def set_rows(tree: Any, index: Any, value: Any) -> None:
     engine = current()
-    if (
-        type(value) is not dict
-        and not engine.is_tree(value)
-        and engine.kind(to_leaf(value)) not in (TENSOR, NUMBER)
-    ):
+    if engine is not native:
+        return _finish_write(engine, engine.bind((tree, index, value), {}), None, index, value)
+    unfinished = writes.start_write(tree, index, value)
+    if unfinished is not None:
+        _finish_write(engine, *unfinished, index, value)
+
+
+def _finish_write(engine: Engine, call: Call, planned: Any, index: Any, value: Any) -> None:
+    if not engine.is_tree(value) and engine.kind(to_leaf(value)) not in (TENSOR, NUMBER):
         raise TypeError(f"rows take a tree, a dict or a number, got {type(value).__name__}")
-    call = engine.bind((tree, index, value), {})
     if call.grown:
         raise KeyError("the value has a subtree where the tree has a leaf")
-    planned = None
-    if engine is native and len(call.operands) == 2 and call.operands[1] is value:
-        planned = writes.RowWrite(call, index)
-        if planned.is_complete:
-            return planned.commit()
-        if not call.odd and type(index) in (int, slice) and _copy_into_views(call, index):
-            return None
+    is_view = planned is not None and not call.odd and type(index) in (int, slice)
+    if is_view and _copy_into_views(call, index):
+        return
 
     index = clean_index(index)
     carried = [i for i in call.odd if engine.kind(call.columns[0][i]) != TENSOR]

@@ -18,8 +18,12 @@ cdef inline void copy_ends(char* target, char* source, int64_t size, size_t end)
 
 cdef inline void copy_bytes(char* target, char* source, int64_t size) noexcept nogil:
     # Most rows are short, and a copy of constant size compiles to one move.
-    if size > 32:
+    if size > 128:
         memcpy(target, source, size)
+    elif size > 64:
+        copy_ends(target, source, size, 64)
+    elif size > 32:
+        copy_ends(target, source, size, 32)
     elif size >= 16:
         copy_ends(target, source, size, 16)
     elif size >= 8:

@@ -47,7 +47,11 @@ cdef object get_default_dtype = torch.get_default_dtype
 
 
 cdef inline bint is_better_threaded(double size) except -1:
-    return size > MAX_COPY_BYTES and torch.get_num_threads() > 1
+    """Few threads need a larger copy to repay waking them."""
+    if size <= MAX_COPY_BYTES:
+        return False
+    cdef int threads = torch.get_num_threads()
+    return threads > 1 and size * threads > 8 * MAX_COPY_BYTES
 
 
 cdef inline bint describe_sample(obj, Leaf* leaf, Mode* mode, DType floats) except -1:
@@ -145,18 +149,35 @@ def cat_items(list items not None):
     return None if joined is None else (joined, lengths)
 
 
+cdef inline void copy_selected(
+    char* target, Leaf* leaf, vector[int64_t]& rows, int64_t size
+) noexcept:
+    cdef int64_t length = leaf.shape[0], stride = row_stride(leaf), row
+    cdef char* source = leaf.data
+    cdef int64_t* chosen = rows.data()
+    cdef size_t i, count = rows.size()
+    for i in range(count):
+        row = chosen[i] + (length if chosen[i] < 0 else 0)
+        copy_bytes(target + i * size, source + row * stride, size)
+
+
 cdef object gather_leaf(Leaf* leaf, Selection selection):
     cdef int64_t shape[MAX_DIMS]
-    cdef int64_t length = leaf.shape[0], stride = row_stride(leaf), row
-    cdef int64_t size = leaf.numel // length * leaf.itemsize
+    cdef int64_t size = leaf.numel // leaf.shape[0] * leaf.itemsize
     cdef int leading = selection.shape.size(), d
     for d in range(leading + leaf.ndim - 1):
         shape[d] = selection.shape[d] if d < leading else leaf.shape[d - leading + 1]
     cdef char* target
     result = new_tensor(leaf.dtype, leading + leaf.ndim - 1, shape, &target)
-    for row in selection.rows:
-        copy_bytes(target, leaf.data + (row + length if row < 0 else row) * stride, size)
-        target += size
+    # The constant sizes give scalar fields, the commonest, a loop without a branch.
+    if size == 4:
+        copy_selected(target, leaf, selection.rows, 4)
+    elif size == 8:
+        copy_selected(target, leaf, selection.rows, 8)
+    elif size == 1:
+        copy_selected(target, leaf, selection.rows, 1)
+    else:
+        copy_selected(target, leaf, selection.rows, size)
     return result
 
 
@@ -174,7 +195,7 @@ cdef bint suits_index_select(Leaf* leaf, Selection selection) except -1:
     if leaf.origin != FROM_TENSOR or UINT16 <= leaf.dtype <= UINT64 or selection.shape.size() > 1:
         return False
     cdef double row_size = leaf.numel // leaf.shape[0] * leaf.itemsize
-    return is_better_threaded(row_size * selection.rows.size())
+    return row_size * selection.rows.size() > MAX_COPY_BYTES
 
 
 def gather(Call call not None, index):

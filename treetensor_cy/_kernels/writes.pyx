@@ -7,7 +7,8 @@ from libc.stdint cimport int64_t
 from libc.string cimport memcpy
 from libcpp.vector cimport vector
 
-from treetensor_cy._core.call cimport Call
+from treetensor_cy._core.call cimport Call, bind_call
+from treetensor_cy._core.kinds cimport TENSOR, Rules
 from treetensor_cy._kernels.hazards cimport find_shared
 from treetensor_cy._kernels.copying cimport (
     MAX_STRIDED_NUMEL,
@@ -23,9 +24,12 @@ from treetensor_cy._kernels.torch_state cimport Mode, read_mode
 
 import torch
 
+from treetensor_cy._core import containers
+
 
 # A larger write goes to torch if that has threads to spend on it.
 cdef int64_t MAX_WRITE_BYTES = 1 << 20
+cdef Rules RULES = containers.TREE_RULES
 cdef object increment_version = torch._C._increment_version
 
 
@@ -139,9 +143,21 @@ cdef class RowWrite:
                 call.finish(i, targets[i])
         self.is_complete = planned == call.pending.size()
 
-    def commit(self):
+    cpdef commit(self):
         cdef size_t i
         for i in range(self.planned):
             copy_rows(&self.copies[i], self.selection)
         if self.targets:
             increment_version(self.targets)
+
+
+def start_write(tree, index, value):
+    """Make the write and return None if it is nothing but row copies.
+
+    Otherwise nothing is written yet, and the result is the call with its `RowWrite` or None.
+    """
+    cdef Call call = bind_call((tree, index, value), None, False, TENSOR, RULES)
+    if len(call.operands) != 2 or call.operands[1] is not value or call.grown:
+        return call, None
+    cdef RowWrite planned = RowWrite(call, index)
+    return planned.commit() if planned.is_complete else (call, planned)

@@ -249,11 +249,8 @@ def _get_rows(tree: Any, index: Any) -> Any:
 
 def _set_rows(tree: Any, index: Any, value: Any) -> None:
     """As row copies, or else through tensors over the same memory, with all their checks."""
-    call = native.bind((tree, index, value), {}, False, ARRAY)
-    if len(call.operands) == 2 and call.operands[1] is value and not call.grown:
-        planned = writes.RowWrite(call, index)
-        if planned.is_complete:
-            return planned.commit()
+    if writes.start_write(tree, index, value) is None:
+        return
     call, _ = _bind((tree,), {})
     _check_writable(call, call.todo())
     call.run(torch.from_numpy)
