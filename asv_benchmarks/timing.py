@@ -3,6 +3,7 @@
 import gc
 import statistics
 import time
+import timeit
 from collections.abc import Mapping
 
 import numpy as np
@@ -11,18 +12,19 @@ import torch
 
 def time_together(calls, rounds=15, seconds=0.004):
     """The median time of each call in microseconds, taking turns so that noise hits all alike."""
-    repeats = {}
-    for name, call in calls.items():
-        call()
-        start = time.perf_counter()
-        call()
-        repeats[name] = max(1, int(seconds / (time.perf_counter() - start)))
+    repeats = {
+        name: max(1, int(seconds / min(timeit.repeat(call, number=1, repeat=3))))
+        for name, call in calls.items()
+    }
     samples = {name: [] for name in calls}
     gc.collect()
     gc.freeze()
     for turn in range(rounds):
         for name in list(calls)[:: -1 if turn % 2 else 1]:
-            call, start = calls[name], time.perf_counter()
+            call = calls[name]
+            if repeats[name] > 1:
+                call()  # the caches hold what the one before left
+            start = time.perf_counter()
             for _ in range(repeats[name]):
                 call()
             samples[name].append((time.perf_counter() - start) / repeats[name] * 1e6)

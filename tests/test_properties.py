@@ -10,7 +10,7 @@ import torch
 import treetensor_cy as ttorch
 from treetensor_cy._kernels import packing
 
-from .generators import assert_indistinguishable, fill, outcome, random_outline
+from .generators import DTYPES, assert_indistinguishable, fill, outcome, random_outline
 from .helpers import needs_fast_paths
 
 pytestmark = [needs_fast_paths, pytest.mark.filterwarnings("ignore::UserWarning")]
@@ -136,6 +136,11 @@ STEPS = [
 def random_program(rng):
     outline = random_outline(rng)
     outline["plain"] = {key: [[3], torch.float32] for key in "abcdef"}
+    if rng.random() < 0.4:  # a tree that packs whole
+        shapes = [[], [1], [3], [2, 2]]
+        outline = {
+            key: [rng.choice(shapes), DTYPES[rng.randrange(2) * 7]] for key in "abcdefghijklmn"
+        }
     trees, log = [fill(rng, outline), fill(rng, outline).float()], []
     for _ in range(25):
         step, x, y = rng.choice(STEPS), rng.choice(trees[-4:]), rng.choice(trees)

@@ -86,7 +86,7 @@ cdef class Call:
             self.structure = new_structure()
             leaves = self.structure.read(lead, rules, None)
         else:
-            self.structure, leaves = pack.structure, pack.leaves
+            self.structure, leaves = pack.structure, pack.peek()
             self.peeked.push_back(0)
         self.columns = roomy_list(len(self.operands))
         push(self.columns, <PyObject*>leaves)
@@ -129,8 +129,8 @@ cdef class Call:
         if pack is not None:
             self.peeked.push_back(k)
             if pack.structure.same_as(self.structure):
-                return pack.leaves
-            operand = pack.structure.build(pack.leaves, dict)
+                return pack.peek()
+            operand = pack.structure.build(pack.peek(), dict)
         reader.broadcast = not (in_list or self.strict)
         reader.keep = self.columns[0]
         try:

@@ -48,7 +48,9 @@ cdef class StandIn:
 
 cdef class Packed(Deferred):
     cdef Structure structure
-    cdef list leaves  # tensors, constants and stand-ins for the packed leaves
+
+    # Its tensors and constants, with stand-ins for the packed leaves.
+    cdef list peek(self)
 
 
 cdef Structure new_structure()

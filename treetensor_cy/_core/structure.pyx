@@ -294,6 +294,9 @@ cdef class StandIn:
 
 
 cdef class Packed(Deferred):
+    cdef list peek(self):
+        raise NotImplementedError
+
     cdef bint has_key(self, name) except -1:
         cdef Entry* entries = self.structure.entries.data()
         cdef Py_ssize_t child = 1

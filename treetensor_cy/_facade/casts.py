@@ -20,9 +20,10 @@ def _cast(op: Op, engine: Engine, args: Args, dtype: torch.dtype, floats_only: b
         for position in call.todo():
             if not _is_floating(call.columns[0][position]):
                 call.put(position, call.columns[0][position])
-    packed = engine is native and packing.compute(call, op.target, dtype)
+    if engine is native:
+        packing.compute(call, op.target, dtype)
     call.run(op.target)
-    return finish(op, engine, call, carried, packed)
+    return finish(op, engine, call, carried)
 
 
 def cast(op: Op, engine: Engine, args: Args, kwargs: Kwargs) -> Any:
@@ -98,7 +99,7 @@ def to(op: Op, engine: Engine, args: Args, kwargs: Kwargs) -> Any:
         call.run(_to_floats_only)
     else:
         call.run("to")
-    return finish(op, engine, call, carried, False)
+    return finish(op, engine, call, carried)
 
 
 def pin_memory(op: Op, engine: Engine, args: Args, kwargs: Kwargs) -> Any:
@@ -108,4 +109,4 @@ def pin_memory(op: Op, engine: Engine, args: Args, kwargs: Kwargs) -> Any:
         positions, tensors = _pending_tensors(call)
         _put_all(call, positions, transfer.pin(tensors))
     call.run(op.target)
-    return finish(op, engine, call, carried, False)
+    return finish(op, engine, call, carried)

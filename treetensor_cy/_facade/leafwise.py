@@ -86,16 +86,14 @@ def can_pack(op: Op, kwargs: Kwargs) -> bool:
     return op.name not in names.RANDOM and (not kwargs or routes.PLAIN_KEYWORDS.issuperset(kwargs))
 
 
-def finish(
-    op: Op, engine: Engine, call: Call, carried: list[int], packed: bool, elementwise: bool = True
-) -> Any:
+def finish(op: Op, engine: Engine, call: Call, carried: list[int], elementwise: bool = True) -> Any:
     if carried:
         alignment.carry(op, engine, call, carried, elementwise)
-    return packing.seal(call, Tensor) if packed else assemble(call, carried)
+    return packing.seal(call, Tensor) if call.has_packed_results else assemble(call, carried)
 
 
 def _complete_route(op: Op, engine: Engine, call: Call) -> Any:
-    return finish(op, engine, call, call.odd, call.has_packed_results, op.route != GENERAL_ROUTE)
+    return finish(op, engine, call, call.odd, op.route != GENERAL_ROUTE)
 
 
 GENERAL_ROUTE = int(routes.Route.GENERAL)
@@ -135,35 +133,33 @@ def general(op: Op, engine: Engine, args: Args, kwargs: Kwargs) -> Any:
     call = engine.bind(args, kwargs)
     carried = settle(engine, call) if call.odd else []
     call.run(op.target)
-    return finish(op, engine, call, carried, False, elementwise=False)
+    return finish(op, engine, call, carried, elementwise=False)
 
 
 def compute(
     op: Op, engine: Engine, args: Args, kwargs: Kwargs
-) -> tuple[Call, list[int], bool, list[Any]]:
+) -> tuple[Call, list[int], list[Any]]:
     target, args, kwargs, marked = unwrap_operands(op.target, args, kwargs)
     fast = engine is native and not marked and can_pack(op, kwargs)
     call = engine.bind(args, kwargs, fast)
     carried = settle(engine, call, lists_are_data=True) if call.odd else []
-    packed = False
     if fast:
-        packed = packing.compute(call, target)
+        packing.compute(call, target)
         grouping.run_foreach(call, names.FOREACH.get(op.name), False)
-    call.has_packed_results = packed
     one_tree = marked and len(call.operands) == 1 and not kwargs
     if one_tree and all(isinstance(args[argument], torch.Tensor) for argument in marked):
         _run_by_rank(call, op.target, args, marked)
     else:
         call.run(target)
-    return call, carried, packed, marked
+    return call, carried, marked
 
 
 def elementwise(op: Op, engine: Engine, args: Args, kwargs: Kwargs) -> Any:
     if kwargs and kwargs.get("out") is not None:
         target, args, kwargs, _ = unwrap_operands(op.target, args, kwargs)
         return _into(Op(op.name, target, op.kind), engine, args, kwargs)
-    call, carried, packed, _ = compute(op, engine, args, kwargs)
-    return finish(op, engine, call, carried, packed)
+    call, carried, _ = compute(op, engine, args, kwargs)
+    return finish(op, engine, call, carried)
 
 
 def where(op: Op, engine: Engine, args: Args, kwargs: Kwargs) -> Any:
@@ -171,7 +167,7 @@ def where(op: Op, engine: Engine, args: Args, kwargs: Kwargs) -> Any:
     if len(args) + len(kwargs) == 1 or kwargs.get("out") is not None:
         return (general if len(args) + len(kwargs) == 1 else elementwise)(op, engine, args, kwargs)
     args = (*args, *(kwargs[key] for key in ("condition", "input", "other")[len(args) :]))
-    call, carried, packed, marked = compute(op, engine, args, {})
+    call, carried, marked = compute(op, engine, args, {})
     choosing = engine.is_tree(args[1]) and engine.is_tree(args[2])
     for position in carried if choosing else ():
         pair = alignment.values_at(call, position)[-2:]
@@ -182,7 +178,7 @@ def where(op: Op, engine: Engine, args: Args, kwargs: Kwargs) -> Any:
             rows = [_pad_leading(row, {}, marked)[0] for row in rows]
             masks = [torch.broadcast_tensors(*map(torch.as_tensor, row))[0] for row in rows]
             call.results[position] = alignment.choose_values(op, call, position, masks, pair)
-    return finish(op, engine, call, carried, packed)
+    return finish(op, engine, call, carried)
 
 
 def _computed(call: Call, carried: list[int]) -> list[int]:

@@ -143,11 +143,11 @@ def clone(op: Op, engine: Engine, args: Args, kwargs: Kwargs) -> Any:
         return general(op, engine, args, kwargs)
     call = engine.bind(args, kwargs, True)
     carried = settle(engine, call) if call.odd else []
-    packed = call.has_packed_results = packing.share(call)
+    call.has_packed_results = packing.share(call)
     rows.clone(call)
     grouping.run_foreach(call, names.FOREACH["clone"], False)
     call.run(op.target)
-    return finish(op, engine, call, carried, packed)
+    return finish(op, engine, call, carried)
 
 
 def _explain_shapes(call: Call, position: int, op: Op, dim: int) -> str | None:

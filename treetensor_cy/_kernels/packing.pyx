@@ -1,63 +1,117 @@
-"""Packed execution: many small leaves, one buffer, one of torch's kernels.
-
-A result stays packed until something reads it. Its buffers are never written to and never
-seen by the user, so they cannot go stale; opening copies each leaf into a tensor of its own.
-"""
+"""Packed execution: many small leaves, one buffer, one of torch's kernels."""
 
 cimport cython
 from libc.string cimport memcpy
 from libcpp.vector cimport vector
 
 from treetensor_cy._core.call cimport Call
-from treetensor_cy._core.node cimport new_packed_node
-from treetensor_cy._core.structure cimport Packed
-from treetensor_cy._kernels.descriptor cimport UNKNOWN, Leaf
-from treetensor_cy._kernels.leaf cimport Slot, can_write, copy_of, dtype_of
-from treetensor_cy._kernels.plan cimport COMPUTING, REDUCING, UPDATING, Group, Plan, plan_for
+from treetensor_cy._core.kinds cimport TREE, Rules, kind_of
+from treetensor_cy._core.node cimport pack_of
+from treetensor_cy._kernels.descriptor cimport UNKNOWN, DType, Leaf
+from treetensor_cy._kernels.leaf cimport Slot, can_write, dtype_of
+from treetensor_cy._kernels.pack cimport Buffers, Layout, Pack, new_buffers, packed_tree
+from treetensor_cy._kernels.plan cimport (
+    COMPUTING,
+    REDUCING,
+    UPDATING,
+    Group,
+    Plan,
+    is_buffer,
+    plan_for,
+)
 from treetensor_cy._kernels.torch_state cimport Mode, read_mode
 
 import torch
 
+from treetensor_cy._core import containers
+from treetensor_cy._core.traced import invoke
 
+
+cdef Rules RULES = containers.TREE_RULES
 cdef object increment_version = torch._C._increment_version
-cdef object is_inference_mode_enabled = torch.is_inference_mode_enabled
 
 
-@cython.final
-cdef class Pack(Packed):
-    cdef bint inference  # the mode in which the operation ran
-    cdef object family
+def compute(Call call not None, target, cast_to=None, family=None):
+    """Run an elementwise `target` on the small leaves, and note in the call if any is packed.
 
-    cdef list tensors(self):
-        return [
-            copy_of(&(<Slot>leaf).leaf) if type(leaf) is Slot else leaf for leaf in self.leaves
-        ]
-
-    cdef dict unfold(self):
-        if self.inference == is_inference_mode_enabled():
-            leaves = self.tensors()
-        else:
-            with torch.inference_mode(self.inference):
-                leaves = self.tensors()
-        return self.structure.build_children(0, leaves, self.family)
-
-
-def compute(Call call not None, target, cast_to=None):
-    """Run an elementwise `target` on the small leaves. Returns whether any result is packed.
-
-    Leaves whose dtype is already `cast_to` are left pending: torch returns them as they are.
+    Given a `family`, returns the finished tree if every leaf is packed. Leaves whose dtype is
+    already `cast_to` are left pending: torch returns them as they are.
     """
     cdef Plan plan = plan_for(call, COMPUTING, UNKNOWN if cast_to is None else dtype_of(cast_to))
+    if plan is None:
+        return None
+    cdef Buffers buffers = new_buffers(Layout.__new__(Layout))
+    cdef vector[size_t] computed
     cdef Leaf output
-    cdef size_t g
-    cdef bint packed = False
-    for g in range(0 if plan is None else plan.groups.size()):
+    cdef size_t g, i, packed = 0
+    buffers.layout.cells.resize(call.pending.size())
+    for g in range(plan.groups.size()):
         if plan.is_worthwhile(&plan.groups[g]):
             buffer = plan.compute(&plan.groups[g], target, &output)
             if buffer is not None:
-                plan.hand_out(&plan.groups[g], buffer, &output)
-                packed = True
-    return packed
+                plan.place(&plan.groups[g], buffers.layout, computed.size())
+                buffers.add(buffer, &output)
+                computed.push_back(g)
+                packed += plan.groups[g].positions.size()
+    if family is not None and packed == call.pending.size():
+        return packed_tree(call.structure, family, None, buffers)
+    for g in computed:
+        for i in plan.groups[g].positions:
+            call.finish(i, buffers.stand_in(i))
+    call.has_packed_results = packed > 0
+    return None
+
+
+cdef inline bint is_number(value):
+    return type(value) is float or type(value) is int or type(value) is bool or value is None
+
+
+def continue_chain(target, cast_to, family, tuple args not None, dict kwargs not None):
+    """`compute`, without a look at any leaf, for numbers and trees wholly packed alike."""
+    cdef Pack lead = None, pack
+    cdef list packs = []
+    cdef size_t g
+    for value in args:
+        pack = <Pack>pack_of(value) if kind_of(RULES, value) == TREE else None
+        if (pack is None and not is_number(value)) or (pack is not None and pack.whole is None):
+            return None
+        lead = pack if lead is None else lead
+        packs.append(pack)
+        if pack is not None and not are_packed_alike(lead, pack):
+            return None
+    cdef Mode mode
+    if lead is None or not all([is_number(value) for value in kwargs.values()]):
+        return None
+    if not read_mode(&mode):
+        return None
+
+    cdef Buffers buffers = new_buffers(lead.whole.layout)
+    cdef DType unchanged = UNKNOWN if cast_to is None else dtype_of(cast_to)
+    cdef Leaf output
+    for g in range(lead.whole.memory.size()):
+        if lead.whole.memory[g].dtype == unchanged:
+            return None
+        values = [
+            value if pack is None else pack.whole.tensors[g] for value, pack in zip(args, packs)
+        ]
+        try:
+            result = invoke(target, values, kwargs)
+        except Exception:
+            return None  # the general path meets the same error, and knows the leaf's path
+        if not is_buffer(result, lead.whole.memory[g].numel, &output, &mode):
+            return None
+        buffers.add(result, &output)
+    return packed_tree(lead.structure, family, None, buffers)
+
+
+cdef bint are_packed_alike(Pack left, Pack right) except -1:
+    cdef size_t g
+    if not left.whole.layout.same_as(right.whole.layout):
+        return False
+    for g in range(left.whole.memory.size()):
+        if left.whole.memory[g].dtype != right.whole.memory[g].dtype:
+            return False
+    return left.structure.same_as(right.structure)
 
 
 def share(Call call not None):
@@ -75,12 +129,7 @@ def share(Call call not None):
 
 def seal(Call call not None, family):
     """The results, some of them packed, as a tree."""
-    cdef Pack pack = Pack.__new__(Pack)
-    pack.structure, pack.leaves, pack.family = call.structure, call.results, family
-    pack.inference = is_inference_mode_enabled()
-    if call.structure.runs_user_code:
-        return call.structure.build(pack.tensors(), family)
-    return new_packed_node(call.structure.node_type(0, family), pack)
+    return packed_tree(call.structure, family, call.results, None)
 
 
 @cython.final

@@ -3,6 +3,7 @@ from libcpp.vector cimport vector
 
 from treetensor_cy._core.call cimport Call
 from treetensor_cy._kernels.descriptor cimport DType, Leaf
+from treetensor_cy._kernels.pack cimport Layout
 from treetensor_cy._kernels.torch_state cimport Mode
 
 
@@ -39,7 +40,8 @@ cdef class Plan:
     cdef object existing_buffer(self, Group* group, Py_ssize_t k)
     cdef object buffer(self, Group* group, Py_ssize_t k)
     cdef object compute(self, Group* group, target, Leaf* output)
-    cdef int hand_out(self, Group* group, buffer, Leaf* output) except -1
+    cdef int place(self, Group* group, Layout layout, int buffer) except -1
 
 
+cdef bint is_buffer(result, int64_t numel, Leaf* output, Mode* mode) except -1
 cdef Plan plan_for(Call call, Purpose purpose, DType unchanged=*)

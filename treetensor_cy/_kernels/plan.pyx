@@ -9,6 +9,7 @@ from treetensor_cy._core.kinds cimport CONSTANT, NUMBER, TENSOR, TREE, kind_of
 from treetensor_cy._kernels.copying cimport is_readable, read_all
 from treetensor_cy._kernels.descriptor cimport BFLOAT16, FLOAT16, FROM_PACK, MAX_DIMS, UNKNOWN
 from treetensor_cy._kernels.leaf cimport Slot, describe, new_tensor, same_shape
+from treetensor_cy._kernels.pack cimport Cell
 from treetensor_cy._kernels.torch_state cimport read_mode
 
 import torch
@@ -170,29 +171,30 @@ cdef class Plan:
         except Exception:
             # The general path meets the same error, and knows the leaf's path.
             return None
-        if describe(result, output, &self.mode) and output.dense and output.ndim == 1:
-            return result if output.numel == group.numel else None
-        return None
+        return result if is_buffer(result, group.numel, output, &self.mode) else None
 
-    cdef int hand_out(self, Group* group, buffer, Leaf* output) except -1:
-        cdef Slot slot
+    cdef int place(self, Group* group, Layout layout, int buffer) except -1:
+        """Record where the group's leaves lie, and take their positions off the call."""
         cdef Leaf* source
+        cdef Cell* cell
         cdef size_t i
-        cdef char* data = output.data
+        cdef int64_t offset = 0
         cdef int dim
         for i in group.positions:
-            source = &self.leaves[i * self.operands]
-            slot = Slot.__new__(Slot)
-            slot.buffer, slot.buffer_numel, slot.leaf = buffer, group.numel, output[0]
+            source, cell = &self.leaves[i * self.operands], &layout.cells[i]
+            cell.buffer, cell.offset = buffer, offset
+            cell.ndim, cell.numel = source.ndim, source.numel
             for dim in range(source.ndim):
-                slot.shape[dim] = source.shape[dim]
-            slot.leaf.data, slot.leaf.shape = data, slot.shape
-            slot.leaf.strides = NULL
-            slot.leaf.ndim, slot.leaf.numel = source.ndim, source.numel
-            slot.leaf.origin, slot.leaf.dense_rows = FROM_PACK, source.ndim > 0
-            data += source.numel * output.itemsize
-            self.call.finish(i, slot)
+                cell.shape[dim] = source.shape[dim]
+            offset += source.numel
+            self.call.pending[i] = 0
         return 0
+
+
+cdef bint is_buffer(result, int64_t numel, Leaf* output, Mode* mode) except -1:
+    return describe(result, output, mode) and output.dense and output.ndim == 1 and (
+        output.numel == numel
+    )
 
 
 cdef bint has_small_leaves(Call call, int64_t limit, Purpose purpose) except -1:

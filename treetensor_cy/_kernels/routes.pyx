@@ -8,7 +8,7 @@ from libcpp.vector cimport vector
 
 from treetensor_cy._core.call cimport Call, bind_call
 from treetensor_cy._core.kinds cimport ARRAY, COLUMN, CONSTANT, TENSOR, TREE, Rules, kind_of
-from treetensor_cy._core.node cimport open_node
+from treetensor_cy._core.node cimport open_node, pack_of
 from treetensor_cy._kernels.hazards cimport doubtful_positions, find_shared
 from treetensor_cy._kernels.plan cimport MIN_LEAVES
 
@@ -28,6 +28,7 @@ cpdef enum Route:
 
 cdef Rules RULES = containers.TREE_RULES
 cdef object compute = packing.compute, seal = packing.seal, Update = packing.Update
+cdef object continue_chain = packing.continue_chain
 cdef object run_foreach = grouping.run_foreach, join = rows.join, gather = rows.gather
 
 # Keywords that mean the same for a buffer as for each leaf, and nothing to the facade.
@@ -76,15 +77,22 @@ cdef bint skip_carried(Call call, bint keeps_rows) except -1:
 
 
 cdef object elementwise(Call call, target, detail, family):
-    cdef bint packed = False
     if len(call.results) >= MIN_LEAVES:
-        is_foreach = isinstance(detail, tuple)
-        packed = compute(call, target, None if is_foreach else detail)
-        if is_foreach:
+        tree = compute(call, target, cast_of(detail), family)
+        if tree is not None:
+            return tree
+        if isinstance(detail, tuple):
             run_foreach(call, detail, False)
     call.run(target)
-    call.has_packed_results = packed
-    return seal(call, family) if packed and not call.odd else built(call, family)
+    return seal(call, family) if call.has_packed_results and not call.odd else built(call, family)
+
+
+cdef inline object cast_of(detail):
+    return None if isinstance(detail, tuple) else detail
+
+
+cdef inline bint is_packed(value) except -1:
+    return kind_of(RULES, value) == TREE and pack_of(value) is not None
 
 
 cdef object built(Call call, family):
@@ -119,6 +127,10 @@ cdef object take(int route, target, detail, family, tuple args, dict kwargs):
         return None
     if not args or (route != INDEX and needs_facade(args)):
         return None
+    if route == ELEMENTWISE and (is_packed(args[0]) or is_packed(args[len(args) - 1])):
+        tree = continue_chain(target, cast_of(detail), family, args, kwargs)
+        if tree is not None:
+            return tree
     if route == IN_PLACE:
         if kind_of(RULES, args[0]) != TREE:
             return None
