@@ -101,6 +101,13 @@ def test_larger_leaves_share_a_foreach_kernel_per_dtype():
     assert_same(tree.lerp(-tree, 0.25), by_hand(lambda x: x.lerp(-x, 0.25), tree))
 
 
+@pytest.mark.parametrize("index", [ROWS, ROWS.abs().int(), [0, -1], torch.arange(4) > 1])
+def test_large_gathers_use_index_select(index):
+    tree = floats(4, 100_000)
+    assert torch_calls(lambda: tree[index]) == ["aten::index_select"] * 5
+    assert_same(tree[index], by_hand(lambda x: x[index], tree))
+
+
 def test_large_copies_share_a_foreach_kernel():
     """The way that a GPU's leaves take too."""
     tree = ttorch.Tensor({str(i): floats(2, 300_000) for i in range(5)})

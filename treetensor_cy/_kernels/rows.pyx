@@ -181,9 +181,11 @@ cdef object gather_leaf(Leaf* leaf, Selection selection):
     return result
 
 
-cdef object gather_large(tensor, Leaf* leaf, Selection selection):
+cdef object gather_large(tensor, Leaf* leaf, index, Selection selection):
     cdef int64_t count = selection.rows.size(), i, row
     cdef char* data
+    if type(index) is torch.Tensor and selection.length < 0 and selection.lowest >= 0:
+        return tensor.index_select(0, index)
     rows = new_tensor(INT64, 1, &count, &data)
     for i in range(count):
         row = selection.rows[i]
@@ -216,7 +218,7 @@ def gather(Call call not None, index):
         if leaf.ndim + selection.shape.size() > MAX_DIMS:
             continue
         if suits_index_select(&leaf, selection):
-            call.finish(i, gather_large(tensor, &leaf, selection))
+            call.finish(i, gather_large(tensor, &leaf, index, selection))
         else:
             call.finish(i, gather_leaf(&leaf, selection))
 
