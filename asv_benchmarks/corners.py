@@ -149,8 +149,11 @@ FEATURES = {
 }
 # In these a peer does other work: it gives one shape, or reduces leaf by leaf.
 OURS_ONLY = {"tensordict": {"x.shape", "x.sum()", "x.max(1)", "x[:, 1]"}, "DI-treetensor": set()}
-# A peer needs minutes for one call on these, or cannot hold them.
-TOO_SLOW = {"tensordict": {"Column"}, "DI-treetensor": {"Column", "deep", "100,000 leaves"}}
+# Peers that are left out: they take too long on these, or keep strings in another way.
+TOO_SLOW = {
+    "tensordict": {"Column", "100,000 leaves"},
+    "DI-treetensor": {"Column", "deep", "100,000 leaves"},
+}
 
 
 def inputs(shape):
