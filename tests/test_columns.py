@@ -63,6 +63,7 @@ MOVES = {
     "unsqueeze": lambda t: t.unsqueeze(1).squeeze(1).unsqueeze(-1),
     "repeat": lambda t: t.repeat_interleave(2, dim=0),
     "where": lambda t: ttorch.where(ttorch.leading(ORDER > 1), t, t.flip(0)),
+    "where by a tree": lambda t: ttorch.where(t.flip(0) >= 0, t, 0),
     "arithmetic": lambda t: (t + 0).double().to("cpu").clone(),
     "over features": lambda t: t.omit("id").mean(-1),
 }

@@ -53,7 +53,7 @@ def _run_by_rank(call: Call, target: Any, args: Args, marked: list[Any]) -> None
     by_rank: dict[int, list[int]] = {}
     least = max([value.ndim for value in args if isinstance(value, torch.Tensor)])
     for position in call.todo():
-        by_rank.setdefault(call.columns[0][position].ndim, []).append(position)
+        by_rank.setdefault(getattr(call.columns[0][position], "ndim", 0), []).append(position)
     for ndim, positions in by_rank.items():
         for argument in marked:
             call.set_argument(argument, _padded(args[argument], max(ndim, least)))
@@ -169,8 +169,8 @@ def where(op: Op, engine: Engine, args: Args, kwargs: Kwargs) -> Any:
     args = (*args, *(kwargs[key] for key in ("condition", "input", "other")[len(args) :]))
     call, carried, marked = compute(op, engine, args, {})
     choosing = engine.is_tree(args[1]) and engine.is_tree(args[2])
-    for position in carried if choosing else ():
-        pair = alignment.values_at(call, position)[-2:]
+    for position in carried:
+        pair = alignment.values_at(call, position)[-2 if choosing else -1 :]
         call.results[position] = pair[0]
         if not alignment.all_same(pair):
             call.open()

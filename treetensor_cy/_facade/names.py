@@ -82,6 +82,8 @@ MOVES = SPLITS | _names(
     flip fliplr flipud gather index_select mH mT moveaxis movedim narrow narrow_copy permute ravel
     repeat repeat_interleave reshape reshape_as roll rot90 select squeeze swapaxes swapdims t take
     take_along_dim tile transpose unflatten unfold unsqueeze view view_as
+    diagonal_copy expand_copy permute_copy select_copy squeeze_copy t_copy transpose_copy
+    unfold_copy unsqueeze_copy view_copy
     """
 )
 JOINS = _names("stack cat concat concatenate hstack vstack dstack row_stack column_stack")
