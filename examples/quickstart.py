@@ -47,10 +47,12 @@ def main():
 
     print("One row:", parts[0][0].omit("track"), sep="\n")
     print("The shapes in one minibatch:", parts[0].shape, sep="\n")
-    loops, tree = (
-        min(timeit.repeat(lambda f=f: f(*inputs), number=200, repeat=10)) / 200 * 1e6
-        for f in (with_loops, with_a_tree)
-    )
+    # In turns, so that other work on the machine slows both alike.
+    turns = [
+        [timeit.timeit(lambda f=f: f(*inputs), number=20) for f in (with_loops, with_a_tree)]
+        for _ in range(100)
+    ]
+    loops, tree = (min(times) / 20 * 1e6 for times in zip(*turns))
     print(f"loops: {loops:.0f} µs, tree: {tree:.0f} µs, ratio: {loops / tree:.1f}")
 
 
