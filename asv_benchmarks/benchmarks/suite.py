@@ -10,11 +10,14 @@ def _benchmark(group):
     class Benchmark:
         params = [[name for name, case in CASES.items() if case.group == group]]
         param_names = ["case"]
-        repeat = (5, 20, 2.0)
+        # Left to itself, asv times single cold calls, each just after a new setup.
+        number = 300
+        repeat = (3, 8, 2.0)
 
         def setup(self, name):
             torch.set_num_threads(1)
             self.call = prepare(name, OURS)
+            self.call()
 
         def time_call(self, name):
             self.call()
