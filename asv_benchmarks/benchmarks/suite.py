@@ -1,30 +1,34 @@
 """asv's view of the cases: the time and the peak memory of each, by group."""
 
+import functools
+
 import torch
 
 from . import programs  # noqa: F401  (registers its cases)
 from .cases import CASES, OURS, prepare
 
 
+# Not a `setup` method: asv would run that before every call, and time only cold ones.
+@functools.cache
+def _prepared(name):
+    torch.set_num_threads(1)
+    return prepare(name, OURS)
+
+
 def _benchmark(group):
     class Benchmark:
         params = [[name for name, case in CASES.items() if case.group == group]]
         param_names = ["case"]
-        # Left to itself, asv times single cold calls, each just after a new setup.
-        number = 300
-        repeat = (3, 8, 2.0)
-
-        def setup(self, name):
-            torch.set_num_threads(1)
-            self.call = prepare(name, OURS)
-            self.call()
+        # A fixed number, so that preparing falls into the warm-up and not the calibration.
+        number = 100
+        warmup_time = 0.3
 
         def time_call(self, name):
-            self.call()
+            _prepared(name)()
 
         def peakmem_call(self, name):
             """Keeps some results, so that they show beside the memory of torch itself."""
-            self.kept = [self.call() for _ in range(20)]
+            self.kept = [_prepared(name)() for _ in range(20)]
 
     Benchmark.__name__ = Benchmark.__qualname__ = group.capitalize()
     return Benchmark
