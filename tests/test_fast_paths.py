@@ -71,6 +71,17 @@ def test_a_chain_runs_one_kernel_per_operation_and_stays_packed():
     assert not is_packed(packed)
 
 
+def test_sums_splits_and_padding_take_their_fast_paths():
+    tree, items = floats(), [torch.randn(length, 2) for length in (3, 1)]
+    assert torch_calls(tree.sum) == torch_calls(tree.mean) == ["aten::sum"]
+    assert torch_calls(lambda: tree.split(3)) == ["aten::split_with_sizes"] * 5
+    padding = torch_calls(lambda: ttorch.NestedTensor(items).tensor)
+    assert not {"aten::cat", "aten::index_copy_"} & set(padding)
+    with ttorch.general_path():
+        expected = ttorch.NestedTensor(items).tensor
+    assert_same(ttorch.NestedTensor(items).tensor, expected)
+
+
 def test_one_odd_leaf_does_not_slow_its_siblings():
     tree = floats()
     tree.update(image=torch.ones(300, 300), weight=torch.ones(2, requires_grad=True), name="x")

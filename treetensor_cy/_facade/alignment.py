@@ -84,6 +84,12 @@ def _dims_used(op: Op, args: Sequence[Any], kwargs: Kwargs) -> list[int]:
     ]
 
 
+def own_column(engine: Engine, call: Call, position: int) -> None:
+    """New tensors get their own Column, or a row written to one tree would change both."""
+    column = call.results[position]
+    call.results[position] = column.copy() if engine is native else column.lazy_copy()
+
+
 def carry(op: Op, engine: Engine, call: Call, carried: list[int], elementwise: bool) -> None:
     """After an operation that should leave rows in place: check that it did."""
     if op.name.rstrip("_") in ROW_MIXING:
@@ -104,9 +110,8 @@ def carry(op: Op, engine: Engine, call: Call, carried: list[int], elementwise: b
             across_rows = across_rows or (elementwise and result.ndim != leaf.ndim)
             if across_rows or result.shape[: column.ndim] != column.shape:
                 raise misaligned(op, call, position)
-        # New tensors get their own Column, or a row written to one tree would change both.
         if not shared:
-            call.results[position] = column.copy() if engine is native else column.lazy_copy()
+            own_column(engine, call, position)
 
 
 def refuse_mixing(op: Op, call: Call, carried: list[int]) -> None:

@@ -11,11 +11,11 @@ import torch
 from .._core import errors
 from .._core.containers import ARRAY, COLUMN, TENSOR, TensorLike
 from . import paths
-from .alignment import columns_among
+from .alignment import columns_among, own_column
 from .classes import Tensor
 from .column import Column, from_array
 from .convert import to_leaf
-from .engine import Engine, current, native
+from .engine import Engine, current
 from .moves import get_rows
 from .op import settle
 from .results import assemble
@@ -99,8 +99,7 @@ def map_tensors(tree: Any, function: Callable[..., Any], *others: Any) -> Any:
     carried = settle(engine, call) if call.odd else []
     call.run(function)
     for position in columns_among(call, carried):
-        column = call.results[position]
-        call.results[position] = column.copy() if engine is native else column.lazy_copy()
+        own_column(engine, call, position)
     if not call.uniform and any(engine.is_tree(result) for result in call.results):
         return Tensor._convert(engine, call.build(Tensor))
     return assemble(call, carried)

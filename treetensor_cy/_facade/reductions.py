@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from .._core import errors
-from .._core.containers import TENSOR, TREE_RULES, TensorLike
+from .._core.containers import TENSOR, TREE_RULES
 from .._kernels import packing, totals
 from . import alignment, pieces
 from .column import same_value
@@ -16,6 +16,7 @@ from .convert import to_leaf
 from .engine import Engine, native
 from .leafwise import elementwise, general, run_general
 from .op import Args, Call, Kwargs, Op, convert_at, first_argument, is_raw, settle, without
+from .results import TENSORS
 
 WHOLE: dict[str, Callable[..., torch.Tensor]] = {
     "sum": pieces.total,
@@ -30,7 +31,6 @@ WHOLE: dict[str, Callable[..., torch.Tensor]] = {
     "count_nonzero": pieces.count_nonzero,
     "norm": pieces.norm,
 }
-_TENSORS: Any = (torch.Tensor, TensorLike)
 _SUBTRACT = Op("sub", torch.sub, elementwise)
 
 
@@ -132,7 +132,7 @@ def _holds_everywhere(engine: Engine, call: Call, test: Callable[..., Any]) -> b
 
 
 def _equal_leaves(left: Any, right: Any) -> bool:
-    if isinstance(left, _TENSORS) and isinstance(right, _TENSORS):
+    if isinstance(left, TENSORS) and isinstance(right, TENSORS):
         return torch.equal(left, right)
     return same_value(left, right)
 

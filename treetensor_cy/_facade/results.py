@@ -12,7 +12,7 @@ from .classes import Object, Size, Tensor
 from .column import Column
 from .op import Call, where_is
 
-_TENSORS = (torch.Tensor, TensorLike)
+TENSORS: Any = (torch.Tensor, TensorLike)
 
 
 class PerOutput(tuple):
@@ -26,7 +26,7 @@ def assemble(call: Call, carried: list[int], several: bool = False) -> Any:
     trees = None if carried else call.build_each(Tensor)
     if trees:
         return _like_outputs(call.results[0], trees)
-    return assemble_as(call, carried, Tensor, _TENSORS, several)
+    return assemble_as(call, carried, Tensor, TENSORS, several)
 
 
 def assemble_as(
