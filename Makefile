@@ -6,7 +6,7 @@ SOURCES := setup.py $(shell find treetensor_cy -name '*.pyx' -o -name '*.pxd')
 export PATH := $(BIN):$(PATH)
 ASV := cd asv_benchmarks && $(BIN)/asv
 
-.PHONY: demo test lint bench sweep corners processes operators sanitize stubs asv asv-compare asv-publish
+.PHONY: demo test lint bench gpu sweep corners processes operators sanitize stubs asv asv-compare asv-publish
 
 demo: $(VENV)/with-files
 	$(BIN)/python examples/quickstart.py
@@ -22,6 +22,12 @@ lint: $(VENV)/with-dev
 
 bench: $(VENV)/with-bench
 	$(BIN)/python -m asv_benchmarks.table $(ARGS)
+
+# Needs a GPU, and a build of torch for it. PYTHON_BIN=python uses your own environment instead.
+PYTHON_BIN ?= $(BIN)/python
+gpu: $(if $(filter $(BIN)/python,$(PYTHON_BIN)),$(VENV)/with-dev $(VENV)/with-bench)
+	$(PYTHON_BIN) -c "import torch; assert torch.cuda.is_available(), 'torch sees no GPU'"
+	$(PYTHON_BIN) -m pytest -m cuda; tests=$$?; $(PYTHON_BIN) -m asv_benchmarks.gpu && exit $$tests
 
 sweep corners processes: $(VENV)/with-bench
 	$(BIN)/python -m asv_benchmarks.$@ $(ARGS)

@@ -29,6 +29,19 @@ def measure(name):
     return time_together(calls, rounds=41)
 
 
+def print_header():
+    print(f"| Group | Work | {OURS} | {' | '.join(PEERS)} | Ratio | Goal |")
+    print("| --- | --- |" + " ---: |" * (len(PEERS) + 3))
+
+
+def print_row(case, times, target):
+    ratio = min(times[peer] for peer in PEERS if peer in times) / times[OURS]
+    cells = [f"{times[lib]:,.1f}" if lib in times else "" for lib in (OURS, *PEERS)]
+    goal = f"{target}{'' if ratio >= target else ' (missed)'}"
+    print(f"| {case.group} | {case.title} | {' | '.join(cells)} | **{ratio:.2f}** | {goal} |")
+    return ratio
+
+
 def overheads():
     x = torch.ones(3)
     ours, theirs = ttorch.numel, torch.numel
@@ -66,17 +79,12 @@ def main():
     if options.threads:
         torch.set_num_threads(options.threads)
 
-    print(f"| Group | Work | {OURS} | {' | '.join(PEERS)} | Ratio | Goal |")
-    print("| --- | --- |" + " ---: |" * (len(PEERS) + 3))
+    print_header()
     headline = {}
     for name, case in CASES.items():
         if options.only and not {name, case.group} & set(options.only):
             continue
-        times = measure(name)
-        ratio = min(times[peer] for peer in PEERS if peer in times) / times[OURS]
-        cells = [f"{times[lib]:,.1f}" if lib in times else "" for lib in (OURS, *PEERS)]
-        goal = f"{case.target}{'' if ratio >= case.target else ' (missed)'}"
-        print(f"| {case.group} | {case.title} | {' | '.join(cells)} | **{ratio:.2f}** | {goal} |")
+        ratio = print_row(case, measure(name), case.target)
         if case.group in HEADLINE_GROUPS:
             headline[name] = ratio
     if options.chart:

@@ -7,6 +7,11 @@ import treetensor_cy as ttorch
 from treetensor_cy._facade import engine
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("no GPU")
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)

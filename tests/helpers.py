@@ -11,10 +11,12 @@ import torch
 import treetensor_cy as ttorch
 
 ROOT = Path(__file__).parent.parent
+ON_PINNED_TORCH = torch.__version__.startswith("2.13.")
+# On the pinned torch these tests fail, rather than skip, if the fast paths are missing.
 needs_fast_paths = pytest.mark.skipif(
-    not ttorch.fast_paths_available(), reason="this torch has no DLPack exchange table"
+    not (ON_PINNED_TORCH or ttorch.fast_paths_available()), reason="this torch has no fast paths"
 )
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+needs_cuda = pytest.mark.cuda
 
 
 def floats(*shape):

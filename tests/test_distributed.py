@@ -1,10 +1,9 @@
 """Two gloo ranks on loopback. One pair of processes runs every scenario."""
 
-import datetime
-import os
-import sys
-import traceback
+import collections
+import types
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -13,6 +12,7 @@ import treetensor_cy as ttorch
 from treetensor_cy import distributed
 
 from .helpers import assert_same, labelled, torch_calls
+from .ranks import on_two_ranks
 
 
 def tree_of(number):
@@ -83,6 +83,67 @@ def disagreements_raise_everywhere(rank):
     all_gather(rank)
 
 
+def plain_values(rank):
+    """Whatever had to be converted is put back as the kind of value that it was."""
+
+    def values(number):
+        frozen = np.full(2, number)
+        frozen.flags.writeable = False
+        inner = collections.OrderedDict(f=np.float32(number), back=np.full(3, number)[::-1])
+        exact = {"loss": 0.1 + number, "n": 2**60 + number, "row": [number, 0.5], "frozen": frozen}
+        return {**exact, "inner": inner, "state": (torch.ones(1) * number, number)}
+
+    mine = values(rank)
+    assert distributed.all_reduce(mine) is mine
+    assert (mine["loss"], mine["n"], mine["row"]) == (0.1 + 1.1, 2**61 + 1, [1, 1])
+    assert type(mine["loss"]) is float and type(mine["inner"]["f"]) is np.float32
+    assert mine["frozen"].tolist() == [1, 1] and mine["inner"]["back"].tolist() == [1, 1, 1]
+    assert mine["inner"]["f"] == mine["state"][0] == mine["state"][1] == 1
+    mine = {**values(rank), "names": [f"r{rank}"], "mode": f"m{rank}"}
+    assert ttorch.equal(
+        distributed.broadcast(mine, 1), {**values(1), "names": ["r1"], "mode": "m1"}
+    )
+    assert type(mine["names"]) is list
+    if rank == 0:
+        distributed.send({"step": 7}, 1)
+    else:
+        assert distributed.recv({"step": 0}) == {"step": 7}
+    with pytest.raises(TypeError, match="mappingproxy.*loss"):
+        distributed.all_reduce(types.MappingProxyType({"loss": 1.0}))
+
+
+def awkward_memory(rank):
+    for leaf in (
+        torch.ones(1, 4)[:, 1],
+        torch.ones(1).expand(1, 1),
+        torch.ones(2).to(torch.uint16),
+    ):
+        tree = {"a": leaf.fill_(rank)}
+        assert [part.a.tolist() for part in distributed.all_gather(tree)][rank] == leaf.tolist()
+        assert distributed.broadcast(tree, 1)["a"].long().min() == 1
+    tree = ttorch.Tensor({"a": torch.ones(2), "z": torch.ones(1).expand(2) if rank else [1.0, 1.0]})
+    with pytest.raises(RuntimeError, match="expanded.*at z"):
+        distributed.all_reduce(tree)
+    assert tree.a.tolist() == [1, 1]
+
+
+def uneven_gathers(rank):
+    def batch(rows):
+        tree = labelled(5)[:rows]
+        tree.update(large=torch.rand(rows, 30_000), rank=rows, mode=f"m{rows}")
+        tokens = [torch.arange(n + rows) for n in range(rows)]
+        tree.tokens = ttorch.NestedTensor(tokens, -1) if rows > 1 else torch.ones(rows, 4).long()
+        return tree
+
+    for counts in ((3, 5), (4, 4), (1, 3), (2, 0)):
+        torch.manual_seed(0)
+        expected = [batch(rows) for rows in counts]
+        filled = distributed.all_gather([expected[rank].clone() for _ in counts], expected[rank])
+        for trees in (distributed.all_gather(expected[rank]), filled):
+            assert all(map(ttorch.equal, trees, expected))
+            assert trees[1].x.untyped_storage().resizable()
+
+
 class Model(torch.nn.Module):
     def __init__(self, with_unused):
         super().__init__()
@@ -113,33 +174,11 @@ SCENARIOS = [
     scatter,
     send_and_recv,
     disagreements_raise_everywhere,
+    plain_values,
+    awkward_memory,
+    uneven_gathers,
     data_parallel,
 ]
 
 
-def run_rank(rank, folder):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
-    timeout = datetime.timedelta(seconds=30)
-    dist.init_process_group("gloo", (folder / "store").as_uri(), timeout, world_size=2, rank=rank)
-    for scenario in SCENARIOS:
-        try:
-            scenario(rank)
-            report = "passed"
-        except BaseException:
-            report = traceback.format_exc()
-        (folder / f"{scenario.__name__}-{rank}").write_text(report)
-    dist.destroy_process_group()
-
-
-@pytest.fixture(scope="module")
-def reports(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("ranks")
-    torch.multiprocessing.spawn(run_rank, (folder,), nprocs=2)
-    return folder
-
-
-@pytest.mark.parametrize("name", [scenario.__name__ for scenario in SCENARIOS])
-def test_on_two_ranks(name, reports):
-    for rank in (0, 1):
-        report = (reports / f"{name}-{rank}").read_text()
-        assert report == "passed", report
+reports, test_on_two_ranks = on_two_ranks(SCENARIOS)

@@ -8,12 +8,11 @@ import subprocess
 import sys
 
 import pytest
-import torch
 
 import treetensor_cy as ttorch
 from treetensor_cy import _stubs
 
-from .helpers import ROOT
+from .helpers import ON_PINNED_TORCH, ROOT
 
 
 def run_example(name, *args):
@@ -34,6 +33,12 @@ def test_replay_buffer():
 def test_multimodal_learns():
     mistakes = re.findall(r"(\d+) mistakes", run_example("multimodal.py", "--epochs", "3"))
     assert int(mistakes[-1]) < int(mistakes[0]) / 2
+
+
+def test_sharded_training_gives_the_losses_of_dicts():
+    losses = re.findall(r"trees (\S+), dicts (\S+)", run_example("sharded_training.py"))
+    trees, dicts = ([float(pair[side]) for pair in losses] for side in (0, 1))
+    assert trees == pytest.approx(dicts, abs=2e-5) and trees[-1] < trees[0] / 4
 
 
 def test_ppo_learns():
@@ -60,12 +65,18 @@ def test_docstrings():
     results = [
         doctest.testmod(importlib.import_module(module.name))
         for module in pkgutil.walk_packages(ttorch.__path__, "treetensor_cy.")
-        if module.name.startswith(("treetensor_cy._facade.", "treetensor_cy._core.registry"))
+        if module.name.startswith(
+            (
+                "treetensor_cy._facade.",
+                "treetensor_cy._core.registry",
+                "treetensor_cy._integrations.modules",
+            )
+        )
     ]
     assert sum(r.attempted for r in results) > 10 and sum(r.failed for r in results) == 0
 
 
-@pytest.mark.skipif(not torch.__version__.startswith("2.13."), reason="made from the pinned torch")
+@pytest.mark.skipif(not ON_PINNED_TORCH, reason="made from the pinned torch")
 def test_the_stubs_have_the_runtimes_names():
     # In a process of its own: importing parts of torch adds names to it.
     done = subprocess.run([sys.executable, "-m", _stubs.__name__, "--check"], capture_output=True)

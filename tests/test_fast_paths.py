@@ -1,6 +1,9 @@
 """That the fast paths are taken, and each way in which one could show."""
 
 import contextlib
+import math
+import pickle
+import warnings
 
 import numpy as np
 import pytest
@@ -11,7 +14,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import treetensor_cy as ttorch
 from treetensor_cy._core.node import is_packed
+from treetensor_cy._facade import names
 
+from .generators import outcome
 from .helpers import assert_same, by_hand, floats, needs_fast_paths, run_python, torch_calls
 
 pytestmark = needs_fast_paths
@@ -90,7 +95,7 @@ def test_one_odd_leaf_does_not_slow_its_siblings():
 
 def test_training_updates_are_packed_under_no_grad():
     layers = [torch.nn.Linear(4, 4) for _ in range(10)]
-    params = ttorch.from_module(torch.nn.Sequential(*layers, layers[0]))
+    params = ttorch.from_module(torch.nn.Sequential(*layers))
     average = params.detach().clone()
     params.grad = ttorch.ones_like(params)
     with torch.no_grad():
@@ -290,9 +295,67 @@ def test_shallow_copies_of_a_packed_tree_share_leaves():
     assert_same(doubled.a, before * 2)
 
 
-def test_leaves_from_a_fast_path_cannot_grow():
-    with pytest.raises(RuntimeError, match="not resizable"):
-        floats().clone().a.resize_(1000)
+RESULTS = {
+    **OPERATIONS,
+    "sum": lambda t: {"a": t.sum()},
+    "copy": ttorch.tensor,
+    "pickle": lambda t: pickle.loads(pickle.dumps(t)),
+    "mask": lambda t: {"a": ttorch.NestedTensor(t.a).mask},
+    "ragged": lambda t: {"a": ttorch.NestedTensor(list(t.a)).concat},
+    "numpy scalar": lambda t: ttorch.Tensor({"a": np.float32(1)}),
+    "copied array": lambda t: ttorch.Tensor({"a": np.ones(3)[::-1]}),
+}
+
+
+@pytest.mark.parametrize("name", RESULTS)
+def test_results_own_ordinary_storage(name):
+    grown, target, freed = (RESULTS[name](floats())["a"] for _ in range(3))
+    assert grown.resize_(100_000).fill_(1).count_nonzero() == 100_000
+    assert torch.ones(5000, out=target.resize_(0)).count_nonzero() == 5000
+    assert freed.untyped_storage().resize_(0).nbytes() == 0
+
+
+def test_a_refused_resize_leaves_the_tree_sound():
+    tree = ttorch.Tensor({"own": torch.ones(3), "lent": np.ones(3, np.float32)})
+    with pytest.raises(RuntimeError, match="not resizable.*at lent"):
+        tree.resize_(12_000_000)
+    assert tree.shape == (3,)
+    with pytest.raises(RuntimeError, match="not resizable.*at lent"), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        ttorch.neg(ttorch.ones({"own": (9000,), "lent": (9000,)}), out=tree)
+    assert tree.lent.tolist() == [1, 1, 1]
+    assert tree.clone().resize_(12_000_000).fill_(1).count_nonzero() == 24_000_000
+
+
+EXTREMES = [0.0, 1.0, -3.0, 1e-20, 11.2, 89.0, -89.0, 710.0, 1e8, 1e20, 3e38, math.inf, math.nan]
+
+
+@pytest.mark.filterwarnings("ignore")  # torch warns of some of these calls
+@pytest.mark.parametrize("name", sorted(names.ELEMENTWISE))
+def test_packing_does_not_change_extreme_values(name):
+    function = getattr(ttorch, name.removeprefix("special_").replace("log_sigmoid", "logsigmoid"))
+    compared = 0
+    for dtype in (torch.float32, torch.float64, torch.complex64, torch.int16):
+        values = torch.tensor(EXTREMES).to(dtype)
+        pairs = torch.cartesian_prod(values, values).T.contiguous()
+        x, y = (ttorch.Tensor(dict(zip(map(str, range(999)), side.split(1)))) for side in pairs)
+        for operands in ([x], [x, y], [x, y, x], [x, y == 1, 1]):
+            fast = outcome(lambda operands=operands: function(*operands))
+            with ttorch.general_path():
+                general = outcome(lambda operands=operands: function(*operands))
+            if isinstance(general, ttorch.Tensor):
+                joined = [torch.cat(side.leaves()) for side in (fast, general)]
+                torch.testing.assert_close(*joined, equal_nan=True)
+                compared += 1
+    assert compared
+
+
+def test_overlapping_general_path_blocks():
+    first, second, tree = ttorch.general_path(), ttorch.general_path(), floats()
+    first.__enter__(), second.__enter__(), first.__exit__(None, None, None)
+    assert torch_calls(tree.clone) != []
+    second.__exit__(None, None, None)
+    assert torch_calls(tree.clone) == []
 
 
 def test_without_the_exchange_table_everything_takes_the_general_path():

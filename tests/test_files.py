@@ -199,3 +199,26 @@ def test_damaged_headers_load_or_raise(path):
             assert "damaged" in str(error)
             refused += 1
     assert refused > 750
+
+
+def test_other_errors_are_not_called_damage(path, monkeypatch):
+    ttorch.save_file({"x": torch.ones(2)}, path)
+    with pytest.raises((RuntimeError, AssertionError), match="(?i)cuda|device"):
+        ttorch.load_file(path, device="cuda:99")
+
+    def exhausted(*args, **kwargs):
+        raise torch.OutOfMemoryError("out of memory")
+
+    monkeypatch.setattr(torch.Tensor, "to", exhausted)
+    with pytest.raises(torch.OutOfMemoryError):
+        ttorch.load_file(path)
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="no FIFOs")
+def test_a_fifo_is_refused(tmp_path):
+    path = tmp_path / "fifo"
+    os.mkfifo(path)
+    for work in (lambda: ttorch.save_file({"x": 1}, path), lambda: ttorch.load_file(path)):
+        with pytest.raises(ValueError, match="regular file"):
+            work()
+    assert path.is_fifo()

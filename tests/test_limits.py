@@ -267,3 +267,32 @@ def test_memory_is_flat_over_a_million_operations():
         """
     )
     assert int(grown) < 256
+
+
+@pytest.mark.skipif("ASAN_OPTIONS" in os.environ, reason="the sanitizer holds on to freed memory")
+@pytest.mark.skipif(sys.platform != "linux", reason="counts kilobytes")
+def test_whole_tree_reductions_need_little_memory():
+    grown = run_python(
+        """
+        import resource, torch, treetensor_cy as ttorch
+
+        def trees(rows):
+            for dtype in (torch.float32, torch.uint8, torch.bfloat16):
+                shape = (rows, 4000 // dtype.itemsize)
+                yield ttorch.Tensor({"a": torch.ones(shape, dtype=dtype), "b": [1.0, 2.0]})
+
+        def peak_after(trees):
+            for tree in trees:
+                for name in "sum prod mean std var max norm all any count_nonzero".split():
+                    getattr(tree, name)(reduce=True)
+                tree.dist(tree, reduce=True), tree.allclose(tree), tree.equal(tree)
+                if tree.a.dtype == torch.float32:
+                    tree.detach().requires_grad_().std()
+            return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+        large = list(trees(30_000))
+        before = peak_after(trees(200))
+        print(peak_after(large) - before)
+        """
+    )
+    assert int(grown) < 20_000

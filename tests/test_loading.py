@@ -1,3 +1,4 @@
+import functools
 import os
 import sys
 
@@ -70,3 +71,22 @@ def test_pinning_keeps_the_tree(pinned, monkeypatch):
     batch = torch.utils.data._utils.pin_memory.pin_memory([labelled()])[0]
     assert isinstance(batch, ttorch.Tensor) and batch.equal(labelled())
     assert not pinned or batch.is_pinned()
+
+
+def forbid_large_files(worker):
+    """Shared memory is a file, so this stands in for a full /dev/shm."""
+    import resource
+
+    resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="limits the size of files")
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.parametrize("wrap", [lambda x: {"x": x}, lambda x: (x, 1), lambda x: ({"x": x}, 1)])
+@pytest.mark.parametrize("ragged", [False, True])
+def test_a_worker_without_shared_memory_raises(wrap, ragged):
+    samples = [wrap(torch.ones(100_000 + n * ragged)) for n in range(2)]
+    collate = functools.partial(ttorch.collate, ragged=ragged)
+    options = {"num_workers": 1, "worker_init_fn": forbid_large_files, "timeout": 20}
+    with pytest.raises(RuntimeError, match="too large"):
+        next(iter(DataLoader(samples, 2, collate_fn=collate, **options)))

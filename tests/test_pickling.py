@@ -93,3 +93,13 @@ def test_sending_a_tree_to_a_process_shares_its_tensors():
     received = pickle.loads(ForkingPickler.dumps(tree))
     received.x.zero_()
     assert_same(received, tree)
+
+
+@pytest.mark.parametrize("zipped", [False, True])
+@pytest.mark.parametrize("protocol", [2, 4, 5])
+@pytest.mark.parametrize("location", ["meta", {"cpu": "meta"}])
+def test_every_leaf_obeys_map_location(zipped, protocol, location):
+    file = io.BytesIO()
+    torch.save(floats(), file, pickle_protocol=protocol, _use_new_zipfile_serialization=zipped)
+    file.seek(0)
+    assert torch.load(file, location, weights_only=False).is_meta

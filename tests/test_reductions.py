@@ -1,3 +1,4 @@
+import functools
 import math
 
 import pytest
@@ -119,3 +120,30 @@ def test_large_leaves_are_not_copied(name, dtype):
     assert (
         max(event.self_cpu_memory_usage for event in profile.function_events) < tree.big.nbytes / 4
     )
+
+
+CURVED = [(ttorch.var, torch.var), (ttorch.std, torch.std)] + [
+    # torch's own norm has no second derivative at an element that is zero.
+    (functools.partial(ttorch.norm, p=p), lambda x, p=p: (x.abs() ** p).sum() ** (1 / p))
+    for p in (3, 2.5)
+]
+
+
+@pytest.mark.parametrize("reduce, reference", [*CURVED, (ttorch.norm, lambda x: x.dot(x).sqrt())])
+@pytest.mark.parametrize("other", [[1.0, -2.0, 1.0], [3.0, -3.0, 0.0]])
+def test_second_derivatives_beside_a_leaf_of_zeros(reduce, reference, other):
+    def on_tree(x):
+        return reduce(ttorch.Tensor({"zeros": x[:2], "one": x[2], "rest": x[3:]}), reduce=True)
+
+    point = torch.tensor([0.0, 0.0, *other], dtype=torch.float64)
+    expected = torch.autograd.functional.hessian(reference, point)
+    assert expected.isfinite().all()
+    assert_same(torch.autograd.functional.hessian(on_tree, point), expected, exact=False)
+    assert_same(torch.func.hessian(on_tree)(point), expected, exact=False)
+
+
+@pytest.mark.parametrize("name", ["std", "norm"])
+def test_the_slope_at_zero_is_zero(name):
+    tree = ttorch.zeros_like(floats()).requires_grad_()
+    getattr(tree, name)(reduce=True).backward()
+    assert not tree.grad.any()

@@ -4,7 +4,15 @@ import torch
 import treetensor_cy as ttorch
 from treetensor_cy._facade import transfer
 
-from .helpers import assert_same, by_hand, floats, needs_cuda, needs_fast_paths, torch_calls
+from .helpers import (
+    assert_same,
+    by_hand,
+    floats,
+    labelled,
+    needs_cuda,
+    needs_fast_paths,
+    torch_calls,
+)
 
 
 def mixed():
@@ -20,7 +28,6 @@ def mixed():
     [
         lambda leaves: transfer.upload(leaves, torch.device("cpu"), True),
         transfer.download,
-        transfer.pin,
     ],
 )
 def test_staging_on_the_cpu(stage, monkeypatch):
@@ -87,3 +94,92 @@ def test_work_on_the_gpu():
     assert_same(x, expected)
     assert torch_calls(lambda: x.__setitem__(2, y[0])).count("aten::_foreach_copy_") == 1
     assert_same(x.sum().cpu(), x.cpu().sum(), exact=False)
+
+
+@needs_fast_paths
+def test_an_upload_is_one_copy_and_one_split_per_dtype():
+    leaves = floats().leaves()
+    calls = torch_calls(lambda: transfer.upload(leaves, torch.device("cpu"), True))
+    assert calls.count("aten::to") == calls.count("aten::split_with_sizes_copy") == 1
+
+
+@needs_fast_paths
+def test_pinned_leaves_and_graph_capture_are_not_staged(monkeypatch):
+    monkeypatch.setattr(transfer, "STAGED_DEVICE_TYPES", {"cpu"})
+    tree = floats()
+    monkeypatch.setattr(torch.Tensor, "is_pinned", lambda leaf: leaf is tree.b)
+    moved = tree.to("cpu", non_blocking=True)
+    assert moved.a is not tree.a and moved.b is tree.b
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    assert tree.to("cpu").a is tree.a
+
+
+@needs_fast_paths
+def test_a_download_of_one_strided_element(monkeypatch):
+    monkeypatch.setattr(transfer, "STAGED_DEVICE_TYPES", {"cpu"})
+    leaves = [torch.ones(1, 4, dtype=dtype)[:, 1] for dtype in (torch.half, torch.int, torch.long)]
+    assert_same([transfer.download(leaves)[i] for i in range(3)], leaves)
+
+
+def test_an_index_is_uploaded_once_and_never_read_back():
+    tree, rows, index = floats().to("meta"), floats(2, 3).to("meta"), torch.tensor([2, 0])
+    for work in (lambda: tree[index], lambda: tree.__setitem__(index, rows)):
+        assert torch_calls(work).count("aten::to") == 1
+    tree[index.to("meta")] = rows  # a meta tensor has no values to read
+
+
+@needs_cuda
+def test_a_pinned_source_is_read_in_stream_order():
+    pinned, source = ttorch.zeros_like(floats()).pin_memory(), floats().cuda()
+    torch.cuda._sleep(10**8)
+    by_hand(lambda host, there: host.copy_(there, non_blocking=True), pinned, source)
+    assert_same(pinned.to("cuda", non_blocking=True), source)
+
+
+@needs_cuda
+@pytest.mark.parametrize("write", [lambda t: t.zero_(), lambda t: t.lerp_(t * 2, 0.5)])
+def test_foreach_writes_bump_versions_on_the_gpu(write):
+    tree = floats().cuda()
+    version = tree.a._version
+    assert write(tree).a._version > version
+
+
+@needs_cuda
+def test_unsigned_rows_on_the_gpu():
+    tree = floats().abs().to(torch.uint16)
+    tree.other = floats()
+    there = tree.cuda()
+    there[0], tree[0] = there[1].clone(), tree[1].clone()
+    assert_same(there.cpu(), tree)
+
+
+@needs_cuda
+def test_a_row_write_can_be_captured():
+    tree, rows, index = floats().cuda(), floats(2, 3).cuda(), torch.tensor([2, 0]).cuda()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        tree[index] = rows
+    rows += 1
+    graph.replay()
+    assert_same(tree[index], rows)
+
+
+@needs_cuda
+def test_nccl_reduces_numbers_and_leaves_off_the_current_device(tmp_path):
+    device = torch.device("cuda", torch.cuda.device_count() - 1)
+    torch.distributed.init_process_group("nccl", (tmp_path / "s").as_uri(), world_size=1, rank=0)
+    try:
+        tree = {"loss": 0.1, "x": torch.ones(2, device=device), "name": "a"}
+        assert ttorch.distributed.all_reduce(tree)["loss"] == 0.1
+        assert ttorch.distributed.all_gather(tree)[0].x.device == device
+        with pytest.raises(ValueError, match="src"):
+            ttorch.distributed.recv(tree)
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+@needs_cuda
+def test_data_parallel_on_the_gpu():
+    model = torch.nn.DataParallel(torch.nn.Identity(), [0, torch.cuda.device_count() - 1])
+    assert model(labelled(5)).cpu().equal(labelled(5))

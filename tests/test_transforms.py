@@ -51,24 +51,6 @@ def test_optree_knows_the_trees():
     assert_same(_cxx_pytree.tree_map(torch.neg, tree), -tree)
 
 
-def network():
-    return torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.BatchNorm1d(3)).eval()
-
-
-def test_from_module():
-    model, other, x = network(), network(), torch.randn(2, 3)
-    params = ttorch.from_module(model)
-    assert params["0"].weight is model[0].weight and "running_mean" not in params["1"]
-    assert_same(torch.func.functional_call(other, dict(params.flatten_keys()), x), model(x))
-    other.load_state_dict(ttorch.from_module(model, buffers=True).flatten_keys())
-    assert_same(other(x), model(x))
-    before = params.detach().clone()
-    optimizer = torch.optim.SGD(params.leaves(), lr=1)
-    model(x).sum().backward()
-    optimizer.step()
-    assert_same(params.detach(), before - params.grad)
-
-
 def test_keyword_unpacking():
     batch = ttorch.Tensor({"input": torch.ones(2), "target": torch.zeros(2)})
     assert torch.nn.MSELoss()(**batch) == 1

@@ -20,7 +20,7 @@ from ._facade.table import tree_functions
 from ._facade.traits import TensorInfo, as_raw, as_raw_mut, common_dtype, info
 from ._integrations import hooks as _hooks
 from ._integrations.loading import Dataset, collate
-from ._integrations.transforms import from_module
+from ._integrations.modules import from_module, to_module
 from ._kernels.torch_state import fast_paths_available, general_path
 
 __version__ = "0.1.0"
@@ -58,6 +58,7 @@ __all__ = [
     "tensor",
     "tensor_to_str",
     "to_device",
+    "to_module",
     "tree_functions",
     "vmap",
 ]

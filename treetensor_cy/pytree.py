@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import types
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from torch.utils._pytree import GetAttrKey, MappingKey, SequenceKey, keystr
@@ -72,7 +72,7 @@ def _key_paths(spec: TreeSpec) -> list[KeyPath]:
     def on_node(cls: type, children: Any, context: Any) -> list[KeyPath]:
         keys: Iterable[Any]
         if isinstance(children, dict):
-            keys = map(GetAttrKey if dataclasses.is_dataclass(cls) else MappingKey, children)
+            keys = map(MappingKey if issubclass(cls, Mapping) else GetAttrKey, children)
             children = children.values()
         elif containers.is_namedtuple(cls):
             keys = map(GetAttrKey, cls._fields)  # type: ignore[attr-defined]

@@ -174,3 +174,14 @@ def register(cls: type, container: Container) -> None:
     _registered[cls] = container
     for rules in (PLAIN_RULES, TREE_RULES, VALUE_RULES):
         rules.forget()
+
+
+def as_dataclass(field: str) -> tuple[dict[str, Any], Any]:
+    """`__dataclass_fields__` and `__dataclass_params__` for a class with this one field.
+
+    FSDP and DDP look for tensors in dicts and dataclasses only. They read the field, and rebuild
+    an instance with `cls(field=value)`.
+    """
+    spec = (field, Any, dataclasses.field(default=None, kw_only=True))
+    model: Any = dataclasses.make_dataclass("Model", [spec], init=False, repr=False, eq=False)
+    return model.__dataclass_fields__, model.__dataclass_params__

@@ -12,7 +12,7 @@ import torch
 from .._core import errors
 from .._core.containers import ARRAY, NUMBER, TENSOR
 from .._kernels import grouping, writes
-from . import alignment, paths
+from . import alignment, paths, transfer
 from .column import Column, broadcast_cells, from_array, on_cpu, same_value, to_cells
 from .convert import holds_only_numbers, to_leaf
 from .engine import Engine, current, native
@@ -24,13 +24,23 @@ from .sharing import check_not_expanded, check_writable, untangle
 Commit = Callable[[], Any]
 
 
+def _host_stand_in(index: Any) -> Any:
+    """An index that selects as many rows. Reading one from a device would stall its stream."""
+    if isinstance(index, tuple):
+        return tuple(_host_stand_in(part) for part in index)
+    on_device = isinstance(index, torch.Tensor) and not index.is_cpu
+    if on_device and index.dtype in (torch.int32, torch.int64):
+        return torch.zeros(index.shape, dtype=index.dtype, device="cpu")
+    return on_cpu(index)
+
+
 def _selected_shape(shape: torch.Size, index: Any, known: dict[Any, Any]) -> tuple[int, ...]:
     """The shape of `leaf[index]`, with bounds checked, without reading the leaf."""
     used = 1 if type(index) is int else dims_used_by(index)
     leading = tuple(shape if used is None else shape[:used])
     if leading not in known:
         blank = torch.empty((), dtype=torch.bool, device="cpu").expand(leading)
-        known[leading] = tuple(blank[on_cpu(clean_index(index))].shape)
+        known[leading] = tuple(blank[_host_stand_in(clean_index(index))].shape)
     return (*known[leading], *shape[len(leading) :])
 
 
@@ -72,25 +82,30 @@ def _check_fit(source: torch.Tensor, selected: tuple[int, ...]) -> None:
         )
 
 
-def _prepare(engine: Engine, call: Call, position: int, known: dict[Any, Any]) -> Commit:
+def _prepare(
+    engine: Engine, call: Call, position: int, known: dict[Any, Any], uploaded: Any
+) -> Commit:
     """The write to one leaf, once it is certain that it cannot fail."""
     (leaf, index, value), _ = call.arguments(position)
     if isinstance(leaf, NestedTensor):
         index, value = leaf.plan_write(index, value)
-        leaf, known = leaf.concat, {}
+        leaf, known, uploaded = leaf.concat, {}, None
     if engine is native:
         if leaf.layout != torch.strided:
             raise TypeError(f"cannot write rows of a {leaf.layout} tensor")
         check_writable(leaf, [value])
         if 0 in leaf.stride():
             check_not_expanded(leaf[index] if type(index) in (int, slice) else leaf)
+    for part in index if isinstance(index, tuple) else (index,):
+        if isinstance(part, torch.Tensor) and not part.is_cpu and part.device != leaf.device:
+            raise RuntimeError(f"an index on {part.device} cannot write to a leaf on {leaf.device}")
     selected = _selected_shape(leaf.shape, index, known)
     source = value
     if type(value) is not torch.Tensor or not _is_like(value, leaf):
         source = _as_source(value, leaf)
     if source.shape != selected:
         _check_fit(source, selected)
-    return functools.partial(_set_item, leaf, index, source)
+    return functools.partial(_set_item, leaf, index if uploaded is None else uploaded, source)
 
 
 def _promoted(call: Call, position: int, index: Any, incoming: Any) -> Column:
@@ -229,9 +244,13 @@ def _plan_tensors(engine: Engine, call: Call, index: Any, value: Any) -> list[Co
     untangle(engine, call, [call.operands[0], index, value], False)
     commits: list[Commit] = []
     known: dict[Any, Any] = {}
+    uploaded = None
+    if not index_is_tree and call.todo():
+        uploaded = transfer.index_for(call.arguments(call.todo()[0])[0][1], call.columns[0])
     for position in call.todo():
         try:
-            commits.append(_prepare(engine, call, position, {} if index_is_tree else known))
+            known = {} if index_is_tree else known
+            commits.append(_prepare(engine, call, position, known, uploaded))
         except Exception as error:
             errors.add_path(error, call.structure.path(position))
             raise

@@ -100,13 +100,3 @@ def to(op: Op, engine: Engine, args: Args, kwargs: Kwargs) -> Any:
     else:
         call.run("to")
     return finish(op, engine, call, carried)
-
-
-def pin_memory(op: Op, engine: Engine, args: Args, kwargs: Kwargs) -> Any:
-    call = engine.bind(args, kwargs)
-    carried = settle(engine, call) if call.odd else []
-    if engine is native and len(args) + len(kwargs) == 1 and torch.cuda.is_available():
-        positions, tensors = _pending_tensors(call)
-        _put_all(call, positions, transfer.pin(tensors))
-    call.run(op.target)
-    return finish(op, engine, call, carried)

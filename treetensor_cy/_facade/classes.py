@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from .._core.containers import VALUE_RULES
+from .._core.containers import VALUE_RULES, as_dataclass
 from . import paths
 from .column import Column
 from .convert import to_leaf
@@ -22,6 +22,16 @@ if TYPE_CHECKING:
 
 else:
     _Base = Tree
+
+
+def _accepting_children(init: Any) -> Any:
+    """A subclass's own `__init__` does not know the keyword that `dataclasses.replace` passes."""
+
+    @functools.wraps(init)
+    def initialise(self: Any, *args: Any, **kwargs: Any) -> None:
+        (Tensor.__init__ if "__children__" in kwargs else init)(self, *args, **kwargs)
+
+    return initialise
 
 
 class Tensor(_Base):
@@ -38,14 +48,24 @@ class Tensor(_Base):
     # Makes `ndarray + tree` come here rather than treat the tree as a sequence.
     __array_ufunc__ = None
     _ready = torch.Tensor
+    __dataclass_fields__, __dataclass_params__ = as_dataclass("__children__")
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if "__init__" in vars(cls):
+            cls.__init__ = _accepting_children(cls.__init__)  # type: ignore[method-assign]
 
     def __new__(cls, data: Any = None, *args: Any, **kwargs: Any) -> Any:
         if type(data) is dict or data is None or cls is not Tensor or current().is_tree(data):
             return object.__new__(cls)
         return torch.as_tensor(data, *args, **kwargs)
 
-    def __init__(self, data: Any = None, dtype: Any = None, device: Any = None) -> None:
+    def __init__(
+        self, data: Any = None, dtype: Any = None, device: Any = None, *, __children__: Any = None
+    ) -> None:
         engine, data = current(), {} if data is None else data
+        if __children__ is not None:
+            return engine.set_children(self, dict(__children__))
         if dtype is None and device is None:
             tree = engine.convert(data, Tensor, to_leaf, torch.Tensor)
         else:

@@ -41,7 +41,7 @@ def same_value(left: Any, right: Any) -> bool:
 def on_cpu(index: Any) -> Any:
     if isinstance(index, tuple):
         return tuple(on_cpu(part) for part in index)
-    return index.cpu() if isinstance(index, torch.Tensor) else index
+    return index.cpu() if isinstance(index, torch.Tensor) and not index.is_cpu else index
 
 
 class _Sealed:

@@ -22,7 +22,12 @@ def from_numpy(array: np.ndarray) -> torch.Tensor:
             return torch.from_numpy(array)
         except ValueError:  # byte-swapped, or strides that torch cannot express
             pass
-    return torch.from_numpy(np.array(array, dtype=array.dtype.newbyteorder("="), order="C"))
+    return copy_array(np.asarray(array, dtype=array.dtype.newbyteorder("=")).copy())
+
+
+def copy_array(array: np.ndarray, device: Any = "cpu") -> torch.Tensor:
+    """Unlike `torch.from_numpy`'s, this tensor's storage is torch's own, and can be resized."""
+    return torch.from_numpy(array).to(device, copy=True)
 
 
 def holds_only_numbers(values: Any) -> bool:
@@ -40,7 +45,7 @@ def to_leaf(value: Any, dtype: Any = None, device: Any = None, copy: bool = Fals
     if kind == ARRAY and value.dtype.kind not in NUMERIC_KINDS:
         return Column(value) if value.ndim else value[()]
     if isinstance(value, np.generic) and kind == NUMBER:
-        value, kind = np.asarray(value), ARRAY
+        value, kind = copy_array(np.asarray(value)), TENSOR
     if kind == ARRAY:
         value, kind = from_numpy(value), TENSOR
     if kind == TENSOR:

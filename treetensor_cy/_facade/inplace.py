@@ -14,7 +14,7 @@ from .assign import plan_values
 from .engine import Engine, native
 from .leafwise import can_pack, unwrap_operands
 from .op import Args, Call, Kwargs, Op, first_argument, is_raw, settle
-from .sharing import check_not_expanded, check_writable, untangle
+from .sharing import check_can_hold, check_not_expanded, check_writable, is_plain, untangle
 
 
 def _bind_destination(op: Op, engine: Engine, args: Args, kwargs: Kwargs, peek: bool) -> Call:
@@ -66,6 +66,8 @@ def _rehearse(op: Op, call: Call, target: Any, positions: list[int], marked: lis
                 _check_shapes(args, kwargs, marked)
             if elementwise and op.name not in ("fill_", "zero_", "masked_fill_"):
                 check_not_expanded(args[0])
+            if not all(map(is_plain, [*args, *kwargs.values()])):
+                continue  # scratch memory cannot stand in for a subclass, such as a DTensor
             traits = tuple(_traits(v, not elementwise) for v in alignment.values_at(call, position))
             if traits in seen:
                 continue
@@ -141,6 +143,21 @@ def in_place(op: Op, engine: Engine, args: Args, kwargs: Kwargs) -> Any:
     return args[0]
 
 
+def _check_resizes(op: Op, call: Call) -> None:
+    """torch sets the new shape before it finds that it cannot grow, then reads past the end."""
+    for position in call.todo():
+        (leaf, *rest), named = call.arguments(position)
+        try:
+            if not isinstance(leaf, torch.Tensor):
+                raise TypeError("a ragged leaf cannot be resized")
+            trial = torch.empty_like(leaf, device="meta").requires_grad_(leaf.requires_grad)
+            rest = [x.to("meta") if isinstance(x, torch.Tensor) else x for x in rest]
+            check_can_hold(leaf, invoke(op.target, (trial, *rest), named).numel())
+        except Exception as error:
+            errors.add_path(error, call.structure.path(position))
+            raise
+
+
 def redescribe(op: Op, engine: Engine, args: Args, kwargs: Kwargs) -> Any:
     """`unsqueeze_`, `requires_grad_` and others that leave the values alone."""
     call = _bind_destination(op, engine, args, kwargs, False)
@@ -154,6 +171,8 @@ def redescribe(op: Op, engine: Engine, args: Args, kwargs: Kwargs) -> Any:
             leaf = call.columns[0][position]
             if first_at.setdefault(id(leaf), position) != position:
                 call.put(position, leaf)
+        if op.name in ("resize_", "resize_as_"):
+            _check_resizes(op, call)
         if op.name in names.TRIED_ON_ALIAS:
             trial = engine.bind(args, kwargs)
             settle(engine, trial)

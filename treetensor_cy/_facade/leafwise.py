@@ -83,7 +83,9 @@ def unwrap_operands(target: Any, args: Args, kwargs: Kwargs) -> tuple[Any, Args,
 
 
 def can_pack(op: Op, kwargs: Kwargs) -> bool:
-    return op.name not in names.RANDOM and (not kwargs or routes.PLAIN_KEYWORDS.issuperset(kwargs))
+    if op.name in names.RANDOM or op.name in names.NEVER_PACKED:
+        return False
+    return not kwargs or routes.PLAIN_KEYWORDS.issuperset(kwargs)
 
 
 def finish(op: Op, engine: Engine, call: Call, carried: list[int], elementwise: bool = True) -> Any:
@@ -122,8 +124,21 @@ def _into(op: Op, engine: Engine, args: Args, kwargs: Kwargs) -> Any:
         moves_column = isinstance(values[0], Column) and op.name not in names.ELEMENTWISE
         if moves_column or not alignment.all_same(values):
             raise alignment.misaligned(op, call, position)
-    call.run(op.target)
+    fixed = [(x, x.shape, x.stride()) for x in engine.leaves_of(out) if _is_fixed(engine, x)]
+    try:
+        call.run(op.target)
+    except RuntimeError:
+        # torch sets the new shape before it finds that it cannot grow the memory.
+        for leaf, shape, strides in fixed:
+            if leaf.shape != shape:
+                leaf.as_strided_(shape, strides)
+        raise
     return out
+
+
+def _is_fixed(engine: Engine, leaf: Any) -> bool:
+    has_memory = engine is native and type(leaf) is torch.Tensor and torch._C._has_storage(leaf)
+    return has_memory and not leaf.untyped_storage().resizable()
 
 
 def general(op: Op, engine: Engine, args: Args, kwargs: Kwargs) -> Any:

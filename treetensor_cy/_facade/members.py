@@ -15,7 +15,7 @@ from .classes import Object, Tensor
 from .engine import current
 from .leafwise import apply_to_values
 from .moves import get_rows
-from .op import settle
+from .setters import SETTERS
 from .table import torch_function, where_arguments, wrap_function, wrap_method
 from .tree import Tree, add_member
 
@@ -28,22 +28,6 @@ def named(wrapper: Callable[..., Any], name: str, original: Any, owner: str) -> 
     return wrapper
 
 
-def _set_grad(tree: Any, grad: Any) -> None:
-    engine = current()
-    call = engine.bind((tree, grad), {})
-    settle(engine, call)
-    pairs = [call.arguments(position)[0] for position in call.todo()]
-    # Tried on aliases first, so that a bad gradient changes nothing.
-    call.run(lambda leaf, value: setattr(leaf.detach(), "grad", value))
-    for leaf, value in pairs:
-        leaf.grad = value
-
-
-def _set_requires_grad(tree: Any, value: Any) -> None:
-    Tensor.requires_grad_(tree, value)
-
-
-_SETTERS = {"grad": _set_grad, "requires_grad": _set_requires_grad}
 _where = wrap_function(torch.where)
 
 
@@ -61,7 +45,7 @@ def _add_torch_members() -> None:
             add_member(Tensor, name, named(wrapper, name, original, "Tensor"))
         else:
             getter = wrap_method(name, operator.attrgetter(name))
-            add_member(Tensor, name, property(getter, _SETTERS.get(name), doc=original.__doc__))
+            add_member(Tensor, name, property(getter, SETTERS.get(name), doc=original.__doc__))
 
 
 def _value_operator(function: Callable[..., Any], reflected: bool) -> Callable[..., Any]:

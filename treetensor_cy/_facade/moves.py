@@ -11,7 +11,7 @@ import torch
 from .._core import errors
 from .._core.containers import COLUMN, TENSOR
 from .._kernels import grouping, packing, routes, rows
-from . import alignment, names
+from . import alignment, names, transfer
 from .classes import Tensor
 from .convert import NUMERIC_KINDS, to_leaf
 from .engine import Engine, current, native
@@ -110,7 +110,7 @@ def _index(op: Op, engine: Engine, args: Args, kwargs: Kwargs) -> Any:
         if not call.odd and not call.todo():
             return call.build(Tensor)
         index = clean_index(index)
-        call.set_argument(1, index)
+        call.set_argument(1, transfer.index_for(index, call.results))
     if not call.odd:
         call.run(operator.getitem)
         return call.build(Tensor)

@@ -33,6 +33,13 @@ ELEMENTWISE = _names(
     special_log1p special_ndtr special_ndtri special_entr special_xlogy special_xlog1py
     """
 )
+# torch's vector and scalar loops give these different values, such as inf and 2e38 for sinh(89).
+# In a packed buffer a leaf would meet the other loop.
+NEVER_PACKED = frozenset(
+    name + suffix
+    for name in _names("cosh fmod gelu igamma igammac remainder sinh softshrink")
+    for suffix in ("", "_")
+)
 # Elementwise too, but each leaf must draw its own numbers, in order.
 RANDOM = _names(
     """

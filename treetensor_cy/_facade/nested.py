@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._core.containers import TensorLike
+from .._core.containers import TensorLike, as_dataclass
 from .._core.registry import TorchFuncRegistry
 from .._kernels import writes
 from .column import on_cpu
-from .convert import to_leaf
+from .convert import copy_array, to_leaf
 from .engine import current, native
 from .ragged_layout import RaggedLayout, from_mask, pack
 
@@ -66,7 +66,18 @@ class NestedTensor(TensorLike):
     __array_ufunc__ = None
     concat: torch.Tensor  # the buffer: the items' ragged dimensions, flattened and joined
 
-    def __init__(self, tensors: Iterable[Any], padding_value: Any = 0) -> None:
+    __dataclass_fields__, __dataclass_params__ = as_dataclass("__parts__")
+
+    @property
+    def __parts__(self) -> tuple[torch.Tensor, RaggedLayout, Any]:
+        return self.concat, self._layout, self.padding_value
+
+    def __init__(
+        self, tensors: Iterable[Any] = (), padding_value: Any = 0, *, __parts__: Any = None
+    ) -> None:
+        if __parts__ is not None:
+            self.concat, self._layout, self.padding_value = __parts__
+            return
         given = tensors.unbind() if isinstance(tensors, torch.Tensor) else tensors
         self.concat, self._layout = pack(list(given))
         self.padding_value = padding_value
@@ -89,7 +100,7 @@ class NestedTensor(TensorLike):
         """Jagged, over the same buffer, if only the first dimension is ragged; else strided."""
         if self._layout.rank != 1:
             return torch.nested.as_nested_tensor(list(self))
-        offsets = self._on_device(self._layout.offsets.copy())
+        offsets = copy_array(self._layout.offsets, self.concat.device)
         return torch.nested.nested_tensor_from_jagged(self.concat, offsets)
 
     def _like(self, values: torch.Tensor, layout: RaggedLayout | None = None) -> NestedTensor:
@@ -125,7 +136,7 @@ class NestedTensor(TensorLike):
     @property
     def mask(self) -> torch.Tensor:
         """True where `tensor` holds data. It covers the batch and the ragged dimensions."""
-        return self._on_device(self._layout.mask.copy())
+        return copy_array(self._layout.mask, self.concat.device)
 
     @property
     def _tail(self) -> torch.Size:
@@ -143,6 +154,15 @@ class NestedTensor(TensorLike):
     @property
     def grad(self) -> NestedTensor | None:
         return None if self.concat.grad is None else self._like(self.concat.grad)
+
+    @property
+    def data(self) -> NestedTensor:
+        return self._like(self.concat.data)
+
+    @data.setter
+    def data(self, value: NestedTensor) -> None:
+        self.concat.data = value.concat
+        self._layout = value._layout
 
     def size(self, dim: int | None = None) -> Any:
         return self.shape if dim is None else self.shape[dim]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, MutableMapping
 from typing import Any
 
 from .._core.containers import LIST, TREE, TUPLE, classify_tree
@@ -147,9 +147,9 @@ def replace(engine: Engine, node: Any, path: Path, value: Any) -> Any:
         return value
     parts = parts_of(engine, node) or {}
     child = replace(engine, parts[path[0]], path[1:], value)
-    if not isinstance(node, (Node, dict)):
+    if not isinstance(node, (MutableMapping, list)):
         return like(engine, node, {**parts, path[0]: child})
-    parts[path[0]] = child
+    (parts if isinstance(node, Node) else node)[path[0]] = child
     return node
 
 

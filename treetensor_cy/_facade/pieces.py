@@ -7,21 +7,19 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from .._core.containers import TensorLike
 from .._kernels import packing
+from . import blocks, sharded
 from .engine import Engine, native
 from .op import Call
 
 Pieces = list[torch.Tensor]
 
 _SMALL_NUMEL = 1024
-# On the CPU torch casts a whole tensor before reducing it; blocks keep that copy small.
-_BLOCK_NUMEL = 1 << 17
 _NATIVE_FLOATS = (torch.float32, torch.float64, torch.complex64, torch.complex128)
 
 
@@ -39,27 +37,13 @@ def gather_pieces(engine: Engine, call: Call) -> Pieces:
         if (
             len(remaining) > 3
             and leaf.numel() <= _SMALL_NUMEL
-            and _is_joinable(leaf)
+            and blocks.is_ordinary(leaf)
             and not leaf.requires_grad
         ):
             small.setdefault((leaf.dtype, leaf.device), []).append(leaf.flatten())
         else:
             pieces.append(leaf)
     return pieces + [torch.cat(group) for group in small.values()] or [torch.empty(0)]
-
-
-def _is_joinable(leaf: torch.Tensor) -> bool:
-    return type(leaf) in (torch.Tensor, torch.nn.Parameter) and leaf.layout == torch.strided
-
-
-def blocks(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
-    if tensor.numel() <= _BLOCK_NUMEL or not tensor.is_cpu or not _is_joinable(tensor):
-        yield tensor
-    elif tensor.shape[0] == 1:
-        yield from blocks(tensor[0])
-    else:
-        for part in tensor.split(max(1, _BLOCK_NUMEL * tensor.shape[0] // tensor.numel())):
-            yield from blocks(part)
 
 
 def _is_inexact(dtype: torch.dtype) -> bool:
@@ -81,6 +65,7 @@ def _wide(dtype: torch.dtype, device: torch.device) -> torch.dtype:
 
 
 def _stack(partials: Pieces, dtype: torch.dtype) -> torch.Tensor:
+    partials = sharded.collect(partials)
     if len({(partial.dtype, partial.get_device()) for partial in partials}) == 1:
         return torch.stack(partials).to(dtype)
     return torch.stack([partial.to(partials[0].device, dtype) for partial in partials])
@@ -100,8 +85,10 @@ def _accumulate(name: str, pieces: Pieces, dtype: torch.dtype, cast: bool) -> to
         ):
             partials.append(piece.sum())
         else:
-            partials += [reduce(b.to(dtype) if cast else b, dtype=wide) for b in blocks(piece)]
-    return partials[0] if len(partials) == 1 else reduce(_stack(partials, wide))
+            parts = blocks.cast(piece, wide, dtype if cast else None)
+            each = (reduce(part, dtype=wide) for part in parts)
+            partials.append(functools.reduce(torch.add if name == "sum" else torch.mul, each))
+    return sharded.whole(partials[0]) if len(partials) == 1 else reduce(_stack(partials, wide))
 
 
 def total(name: str, pieces: Pieces, *, dtype: torch.dtype | None = None) -> torch.Tensor:
@@ -131,18 +118,39 @@ def _real(dtype: torch.dtype) -> torch.dtype:
     return {torch.complex64: torch.float32, torch.complex128: torch.float64}.get(dtype, dtype)
 
 
+def _root(total: torch.Tensor, order: float) -> torch.Tensor:
+    """At zero the slope is zero, as that of torch's `norm` and `std` is."""
+    zero = total == 0
+    return total.masked_fill(zero, 1).pow(1 / order).masked_fill(zero, 0)
+
+
+def _squared(values: torch.Tensor) -> torch.Tensor:
+    return (values * values.conj()).real if values.is_complex() else values * values
+
+
 def spread(
     name: str, pieces: Pieces, unbiased: bool = True, *, correction: float | None = None
 ) -> torch.Tensor:
-    """`std` or `var`, in two passes: a large mean must not swallow a small spread."""
+    """`std` or `var`, from each block's own: a large mean must not swallow a small spread."""
     dtype = _inexact_dtype(name, pieces)
-    wide, count = _wide(dtype, pieces[0].device), _count(pieces)
-    parts = [block for piece in pieces for block in blocks(piece)]
-    centre = _stack([part.sum(dtype=wide) for part in parts], wide).sum() / count
-    distances = [torch.linalg.vector_norm(part.to(wide) - centre.to(part.device)) for part in parts]
-    freedom = max(0, count - (int(unbiased) if correction is None else correction))
-    deviation = torch.linalg.vector_norm(_stack(distances, _real(wide))) / math.sqrt(freedom)
-    return (deviation if name == "std" else deviation.square()).to(_real(dtype))
+    wide = _wide(dtype, pieces[0].device)
+    counts, sums, variances = [], [], []
+    for piece in pieces:
+        for part in blocks.cast(sharded.whole(piece), wide) if piece.numel() else ():
+            # A widened copy of a large leaf would stay alive on its device, or in the graph.
+            is_small = piece.numel() <= blocks.BLOCK_NUMEL or part.dtype == wide
+            part = part.to(wide if is_small else torch.promote_types(dtype, torch.float32))
+            counts.append(part.numel())
+            sums.append(part.sum())
+            variances.append(part.var(correction=0))
+    if not counts:
+        return torch.full((), math.nan, dtype=_real(dtype), device=pieces[0].device)
+    totals = _stack(sums, wide)
+    weights = torch.tensor(counts, dtype=_real(wide), device=totals.device)
+    offsets = totals / weights - totals.sum() / sum(counts)
+    squares = (weights * (_stack(variances, _real(wide)) + _squared(offsets))).sum()
+    variance = squares / max(0, sum(counts) - (int(unbiased) if correction is None else correction))
+    return (_root(variance, 2) if name == "std" else variance).to(_real(dtype))
 
 
 def extreme(name: str, pieces: Pieces) -> torch.Tensor:
@@ -152,14 +160,14 @@ def extreme(name: str, pieces: Pieces) -> torch.Tensor:
     filled = [piece for piece in pieces if piece.numel() > 0]
     if not filled:
         raise RuntimeError(f"{name}() of a tree with no elements")
-    if len(filled) == 1:
-        return reduce(filled[0]).to(dtype)
-    partials = _stack([reduce(piece) for piece in filled], dtype)
+    # Gathered one at a time: torch's `amax` of a DTensor fails on a rank whose shard is empty.
+    partials = _stack([reduce(sharded.whole(piece)) for piece in filled], dtype)
     best = reduce(partials)
-    if not best.requires_grad:
+    if len(filled) == 1 or not best.requires_grad:
         return best
     # torch shares the gradient equally among tied elements, wherever they are.
-    ties = _stack([(piece == best.to(piece.device)).sum() for piece in filled], torch.float32)
+    equal = (sharded.whole(piece) == best.to(piece.device) for piece in filled)
+    ties = _stack([found.count_nonzero() for found in equal], torch.float32)
     slopes = torch.where(ties > 0, partials - partials.detach(), 0)
     shared = best.detach() + (slopes * (ties / ties.sum().clamp(min=1))).sum().to(dtype)
     return torch.where(best.isfinite(), shared, best)
@@ -168,7 +176,9 @@ def extreme(name: str, pieces: Pieces) -> torch.Tensor:
 def truth(name: str, pieces: Pieces) -> torch.Tensor:
     """`all` or `any`."""
     reduce = getattr(torch, name)
-    result = reduce(_stack([reduce(piece) for piece in pieces], torch.bool))
+    result = reduce(
+        _stack([reduce(x) for p in pieces for x in blocks.cast(p, torch.bool)], torch.bool)
+    )
     return result.to(torch.uint8) if all(p.dtype == torch.uint8 for p in pieces) else result
 
 
@@ -187,14 +197,27 @@ def norm(
     filled = [piece for piece in pieces if piece.numel() > 0] or pieces[:1]
     if math.isinf(order) and torch.is_grad_enabled() and any(x.requires_grad for x in filled):
         return extreme("max" if order > 0 else "min", [x.abs() for x in filled]).to(_real(dtype))
-    partials = [
-        torch.linalg.vector_norm(block.to(inner), order)
-        for piece in filled
-        for block in ([piece] if piece.dtype == inner else blocks(piece))
-    ]
-    if len(partials) == 1:
-        return partials[0].to(_real(dtype))
-    joined = _stack(partials, _wide(_real(inner), partials[0].device))
-    return (joined.sum() if order == 0 else torch.linalg.vector_norm(joined, order)).to(
-        _real(dtype)
-    )
+    wide = _wide(_real(inner), filled[0].device)
+    # These orders have no value on an empty shard, so a DTensor is gathered first.
+    usable = filled if 0 <= order < math.inf else map(sharded.whole, filled)
+    parts = (part.to(inner) for piece in usable for part in blocks.cast(piece, inner))
+    if 0 < order < math.inf and order != 1 and any(map(blocks.is_differentiated, filled)):
+        # A norm of norms has no second derivative where one leaf is all zeros.
+        powers = [_sum_of_powers(part, order) for part in parts]
+        return _root(_stack(powers, wide).sum(), order).to(_real(dtype))
+    partials = [torch.linalg.vector_norm(part, order) for part in parts]
+    joined = _stack(partials, wide)
+    result = joined.sum() if order == 0 else torch.linalg.vector_norm(joined, order)
+    return result.to(_real(dtype))
+
+
+def _sum_of_powers(values: torch.Tensor, order: float) -> torch.Tensor:
+    def of_block(block: torch.Tensor) -> torch.Tensor:
+        if order == 2 and block.is_cpu and blocks.is_ordinary(block) and not block.is_complex():
+            return block.flatten().dot(block.flatten())  # makes no temporary
+        if order == 2:
+            return _squared(block).sum()
+        zero = block == 0
+        return block.masked_fill(zero, 1).abs().pow(order).masked_fill(zero, 0).sum()
+
+    return functools.reduce(torch.add, map(of_block, blocks.split(values)))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,13 +11,14 @@ import torch
 from .._core import errors
 from .._core.containers import TENSOR, TREE_RULES
 from .._kernels import packing, totals
-from . import alignment, pieces
+from . import alignment, blocks, pieces
 from .column import same_value
 from .convert import to_leaf
 from .engine import Engine, native
 from .leafwise import elementwise, general, run_general
 from .op import Args, Call, Kwargs, Op, convert_at, first_argument, is_raw, settle, without
 from .results import TENSORS
+from .sharded import replicated_like
 
 WHOLE: dict[str, Callable[..., torch.Tensor]] = {
     "sum": pieces.total,
@@ -31,7 +33,6 @@ WHOLE: dict[str, Callable[..., torch.Tensor]] = {
     "count_nonzero": pieces.count_nonzero,
     "norm": pieces.norm,
 }
-_SUBTRACT = Op("sub", torch.sub, elementwise)
 
 
 def _whole(name: str, engine: Engine, tree: Any, args: Args, kwargs: Kwargs) -> torch.Tensor:
@@ -46,7 +47,8 @@ def _whole(name: str, engine: Engine, tree: Any, args: Args, kwargs: Kwargs) -> 
         leaf = call.columns[0][0]
         if type(leaf) is torch.Tensor and leaf.dtype == torch.float32:
             return getattr(leaf, name)(*args, **kwargs)
-    return WHOLE[name](name, pieces.gather_pieces(engine, call), *args, **kwargs)
+    found = pieces.gather_pieces(engine, call)
+    return replicated_like(found, WHOLE[name](name, found, *args, **kwargs))
 
 
 def _split_at_dim(name: str, args: Args, kwargs: Kwargs) -> tuple[Any, Args, Args]:
@@ -88,8 +90,29 @@ def dist(op: Op, engine: Engine, args: Args, kwargs: Kwargs) -> Any:
     if not reduce:
         return general(op, engine, args, kwargs)
     other = args[1] if len(args) > 1 else kwargs["other"]
-    difference = elementwise(_SUBTRACT, engine, (args[0], other), {})
-    return _whole("norm", engine, difference, args[2:], without(kwargs, "other"))
+    order = args[2] if len(args) > 2 else kwargs.get("p", 2)
+    call = engine.bind((args[0], other), {})
+    settle(engine, call, lists_are_data=True)
+    positions = call.todo()
+    call.run(functools.partial(_difference, order=order))
+    differences = {str(position): call.results[position] for position in positions}
+    return _whole("norm", engine, differences, (order,), {})
+
+
+def _difference(left: Any, right: Any, order: float) -> Any:
+    """Something with the norm of `left - right`: for large leaves, each block's own norm."""
+    is_pair = all(isinstance(x, torch.Tensor) and blocks.is_large(x) for x in (left, right))
+    if not is_pair or left.shape != right.shape or order == 0 or torch.compiler.is_compiling():
+        return left - right
+    if blocks.is_differentiated(left) or blocks.is_differentiated(right):
+        return left - right
+    dtype = torch.result_type(left, right)
+    inner = torch.promote_types(dtype, torch.float32)
+    pairs = zip(blocks.split(left), blocks.split(right))
+    # As Python numbers, which do not pin the memory of the blocks between them.
+    norms = [torch.linalg.vector_norm((a - b).to(inner), order).item() for a, b in pairs]
+    whole = torch.linalg.vector_norm(left.new_tensor(norms, dtype=torch.float64), order)
+    return whole.to(dtype if dtype.is_floating_point else inner)
 
 
 def masked_select(op: Op, engine: Engine, args: Args, kwargs: Kwargs) -> Any:
@@ -167,7 +190,7 @@ def allclose(op: Op, engine: Engine, args: Args, kwargs: Kwargs) -> bool:
             return torch.allclose(left, right, *tolerances, **named)
         parts = [(left, right)]
         if left.shape == right.shape and left.device == right.device:
-            parts = list(zip(pieces.blocks(left), pieces.blocks(right)))
+            parts = list(zip(blocks.split(left), blocks.split(right)))
         return all(torch.allclose(a, b, *tolerances, **named) for a, b in parts)
 
     return _holds_everywhere(engine, engine.bind(tuple(pair), {}, True), close)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -13,14 +13,25 @@ from .._kernels import hazards
 from .alignment import values_at
 from .engine import Engine, native
 from .op import Call, where_is
+from .sharded import is_sharded, whole
+
+
+def is_plain(value: Any) -> bool:
+    """False for a tensor subclass that runs operators itself."""
+    dispatch = getattr(type(value), "__torch_dispatch__", None)
+    return dispatch is None or dispatch is torch.Tensor.__torch_dispatch__
 
 
 def identity(leaf: Any) -> Any:
     """Equal for one tensor, or one view of the same memory."""
-    is_plain = isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided
-    if not is_plain or leaf.is_nested or not torch._C._has_storage(leaf) or leaf.is_meta:
+    if is_sharded(leaf):
+        # By storage, not by address: a rank whose shard is empty must find the same ties.
+        shard = leaf._local_tensor
+        return shard.untyped_storage()._cdata, shard.storage_offset(), leaf.shape, leaf.stride()
+    is_strided = isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided
+    if not is_strided or leaf.is_nested or not torch._C._has_storage(leaf) or leaf.is_meta:
         return id(leaf)
-    if type(leaf).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or leaf.numel() == 0:
+    if not is_plain(leaf) or leaf.numel() == 0:
         return id(leaf)
     if torch._is_functional_tensor(leaf):
         return id(leaf)
@@ -53,6 +64,15 @@ def check_writable(leaf: torch.Tensor, sources: Iterable[Any] = ()) -> None:
         )
 
 
+def check_can_hold(leaf: torch.Tensor, numel: int) -> None:
+    storage = leaf.untyped_storage()
+    if not storage.resizable() and (leaf.storage_offset() + numel) * leaf.itemsize > len(storage):
+        raise RuntimeError(
+            "this tensor's memory belongs to an array, a file or another process, and is not "
+            "resizable; clone() it first"
+        )
+
+
 def check_not_expanded(leaf: torch.Tensor) -> None:
     if leaf.numel() and any(
         step == 0 and size > 1 for step, size in zip(leaf.stride(), leaf.shape)
@@ -71,7 +91,7 @@ def _same_operand(left: Any, right: Any) -> bool:
     if left.is_meta or right.is_meta:
         return True
     try:
-        return bool(((left == right) | ((left != left) & (right != right))).all())
+        return bool(whole(((left == right) | ((left != left) & (right != right))).all()))
     except RuntimeError:  # the shapes do not broadcast
         return False
 
@@ -80,6 +100,24 @@ def _copy(value: Any) -> Any:
     if isinstance(value, tuple) and any(isinstance(item, torch.Tensor) for item in value):
         return tuple(_copy(item) for item in value)
     return value.clone() if isinstance(value, (torch.Tensor, TensorLike)) else value
+
+
+def check_ties(call: Call, positions: list[int], key: Callable[[Any], Any]) -> list[int]:
+    """Keep the first of each set of tied leaves, which must all get the same operands."""
+    first_at: dict[Any, int] = {}
+    for position in positions:
+        leaf = call.columns[0][position]
+        first = first_at.setdefault(key(leaf), position)
+        if first == position:
+            continue
+        pairs = zip(values_at(call, first)[1:], values_at(call, position)[1:])
+        if not all(_same_operand(left, right) for left, right in pairs):
+            raise RuntimeError(
+                f"{where_is(call, first)} and {where_is(call, position)} are the same tensor, "
+                "but would get different values; nothing was written"
+            )
+        call.put(position, leaf)
+    return list(first_at.values())
 
 
 def untangle(engine: Engine, call: Call, others: list[Any], same_place_is_safe: bool) -> list[int]:
@@ -91,21 +129,9 @@ def untangle(engine: Engine, call: Call, others: list[Any], same_place_is_safe: 
     if not shared:
         return shared
     call.open()
-    first_at: dict[Any, int] = {}
-    for position in shared:
-        leaf = call.columns[0][position]
-        first = first_at.setdefault(identity(leaf) if engine is native else position, position)
-        if first == position:
-            continue
-        pairs = zip(values_at(call, first)[1:], values_at(call, position)[1:])
-        if not all(_same_operand(left, right) for left, right in pairs):
-            raise RuntimeError(
-                f"{where_is(call, first)} and {where_is(call, position)} are the same tensor, "
-                "but would get different values; nothing was written"
-            )
-        call.put(position, leaf)
+    firsts = check_ties(call, shared, identity) if engine is native else shared
     for column in call.columns[1:]:
-        for position in first_at.values():
+        for position in firsts:
             column[position] = _copy(column[position])
     for argument, value in enumerate(others):
         if not engine.has_tree((value,), {}):

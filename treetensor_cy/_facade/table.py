@@ -67,7 +67,6 @@ KINDS: dict[str, Kind] = {
     **dict.fromkeys(("dtype", "device"), _common),
     **dict.fromkeys(("retain_grad", "record_stream"), _for_effect),
     **_WHOLE_TREE,
-    "pin_memory": casts.pin_memory,
     "where": leafwise.where,
     "split": moves.split,
     "clone": moves.clone,
@@ -92,6 +91,8 @@ def _by_keyword(op: Op, engine: Engine, args: Args, kwargs: Kwargs) -> Any:
 
 
 def _route(name: str, kind: Kind) -> tuple[int, Any]:
+    if name in names.NEVER_PACKED:
+        return 0, None
     if kind is leafwise.elementwise:
         return _ELEMENTWISE, names.FOREACH.get(name)
     if kind is casts.cast:

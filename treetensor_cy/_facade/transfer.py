@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -22,37 +23,37 @@ def by_dtype(tensors: Sequence[torch.Tensor], positions: Sequence[int]) -> list[
     return [groups[dtype] for dtype in sorted(groups, key=lambda dtype: -dtype.itemsize)]
 
 
-def carve(flat: torch.Tensor, shapes: Sequence[Sequence[int]]) -> list[torch.Tensor]:
-    """Tensors over consecutive stretches of `flat`. Unlike views, each has its own version."""
-    tensors, storage, offset = [], flat.untyped_storage(), flat.storage_offset()
-    for shape in shapes:
-        tensors.append(flat.new_empty(0).set_(storage, offset, shape))  # type: ignore[call-overload]
-        offset += tensors[-1].numel()
-    return tensors
-
-
-def _host_buffer(size: int, dtype: torch.dtype) -> torch.Tensor:
+def _host_buffer(size: int) -> torch.Tensor:
     # torch's pinned allocator does not hand a block out again while a copy from it is in flight.
-    return torch.empty(size, dtype=dtype, device="cpu", pin_memory=torch.cuda.is_available())
+    return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=torch.cuda.is_available())
+
+
+def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """A contiguous tensor's memory. `view` alone minds the stride of a dimension of length 1."""
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
 def upload(
     tensors: list[torch.Tensor], device: torch.device, non_blocking: bool
 ) -> dict[int, torch.Tensor]:
     positions = staging.small_positions(tensors, MAX_STAGED_BYTES)
+    # torch reads a pinned source in stream order: a copy into it may still be on its way.
+    positions = [i for i in positions if not tensors[i].is_pinned()]
     if len(positions) < MIN_STAGED_LEAVES:
         return {}
     groups = by_dtype(tensors, positions)
     ordered = [tensors[position] for group in groups for position in group]
-    host = _host_buffer(sum(tensor.nbytes for tensor in ordered), torch.uint8)
+    host = _host_buffer(sum(tensor.nbytes for tensor in ordered))
     arrived = staging.join_bytes(ordered, host).to(device, non_blocking=non_blocking)
     moved, offset = {}, 0
     for group in groups:
         sizes, dtype = [tensors[position].numel() for position in group], tensors[group[0]].dtype
         flat = arrived[offset : offset + sum(sizes) * dtype.itemsize].view(dtype)
         offset += flat.nbytes
-        # Copies, so that each leaf owns its storage and `record_stream` means what it says.
-        for position, piece in zip(group, torch.ops.aten.split_with_sizes_copy(flat, sizes)):
+        # Copies, so that each leaf owns its storage. Only the `out=` form is one kernel.
+        pieces = [flat.new_empty(size) for size in sizes]
+        torch.split_with_sizes_copy(flat, sizes, out=pieces)
+        for position, piece in zip(group, pieces):
             moved[position] = piece.resize_(tensors[position].shape)
     return moved
 
@@ -76,35 +77,10 @@ def download(tensors: list[torch.Tensor]) -> dict[int, torch.Tensor]:
         return {}
     groups = by_dtype(tensors, positions)
     flats = [torch._utils._flatten_dense_tensors([tensors[i] for i in group]) for group in groups]
-    host = torch.cat([flat.view(torch.uint8) for flat in flats]).cpu()
+    host = torch.cat([_as_bytes(flat) for flat in flats]).cpu()
     order = [position for group in groups for position in group]
     layout = staging.layout_of([tensors[position] for position in order])
     return dict(zip(order, staging.split_bytes(host.numpy(), layout)))
-
-
-def into_blocks(
-    tensors: list[torch.Tensor],
-    positions: list[int],
-    allocate: Callable[[int, torch.dtype], torch.Tensor],
-) -> list[tuple[list[int], torch.Tensor]]:
-    """Copy the tensors at `positions` into one block per dtype: `(its positions, block)`."""
-    blocks = []
-    for group in by_dtype(tensors, positions):
-        members = [tensors[position] for position in group]
-        block = allocate(sum(tensor.numel() for tensor in members), members[0].dtype)
-        blocks.append((group, staging.join_bytes(members, block)))
-    return blocks
-
-
-def pin(tensors: list[torch.Tensor]) -> dict[int, torch.Tensor]:
-    """One pinned block per dtype for the small leaves."""
-    small = staging.small_positions(tensors, MAX_STAGED_BYTES)
-    pinned: dict[int, torch.Tensor] = {}
-    for group, block in into_blocks(
-        tensors, [i for i in small if not tensors[i].is_pinned()], _host_buffer
-    ):
-        pinned.update(zip(group, carve(block, [tensors[position].shape for position in group])))
-    return pinned
 
 
 def is_staged(device: torch.device) -> bool:
@@ -118,6 +94,23 @@ def move_small(
     tensors: list[torch.Tensor], device: torch.device, non_blocking: bool
 ) -> dict[int, torch.Tensor]:
     """The tensors that could travel together, by position. The caller moves the others."""
+    # A captured graph would replay the copy from a staging buffer that is long gone.
+    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        return {}
     if device.type in STAGED_DEVICE_TYPES:
         return upload(tensors, device, non_blocking)
     return download(tensors) if device.type == "cpu" else {}
+
+
+def index_for(index: Any, leaves: Sequence[Any]) -> Any:
+    """The index on the leaves' one accelerator. torch would upload it again for each leaf."""
+    devices = {leaf.device for leaf in leaves if isinstance(leaf, torch.Tensor)}
+    if len(devices) != 1 or (device := devices.pop()).type == "cpu":
+        return index
+
+    def upload_part(part: Any) -> Any:
+        # A mask on the device would stall the stream, and torch reads a 0-d index as an int.
+        is_rows = isinstance(part, torch.Tensor) and part.dtype in (torch.int32, torch.int64)
+        return part.to(device) if is_rows and part.is_cpu and part.ndim else part
+
+    return tuple(map(upload_part, index)) if isinstance(index, tuple) else upload_part(index)

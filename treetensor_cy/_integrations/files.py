@@ -47,6 +47,15 @@ def _check_dtype(dtype: torch.dtype) -> None:
         raise TypeError(f"safetensors cannot store {dtype}; use torch.save") from None
 
 
+def _refuse_special_file(path: Path) -> None:
+    if path.exists() and not path.is_file() and not path.is_dir():
+        raise ValueError(f"{os.fspath(path)!r} is a pipe, a socket or a device, not a regular file")
+
+
+class _NotTheFilesFault(Exception):
+    """Carries an error, such as a lack of memory, past the handler for damaged files."""
+
+
 def save_file(tree: Any, path: str | os.PathLike[str]) -> None:
     """Write a tree as a safetensors file. The old file stays whole until the new one is."""
     if not native.is_tree(tree):
@@ -56,6 +65,7 @@ def save_file(tree: Any, path: str | os.PathLike[str]) -> None:
     if len(description) > _MAX_DESCRIPTION_BYTES:
         raise ValueError("the tree's keys and strings exceed 90 MB; use torch.save")
     target = Path(path).resolve()
+    _refuse_special_file(target)
     with tempfile.TemporaryDirectory(prefix=".saving-", dir=target.parent) as folder:
         # An empty file shows the permissions that a new file should get.
         model, scratch = Path(folder, "model"), Path(folder, "scratch")
@@ -92,6 +102,8 @@ def load_file(
     device = torch.device(device)
     if mmap and device.type != "cpu":
         raise ValueError(f"mmap=True keeps tensors on the CPU, not on {device}")
+    torch.empty(0, device=device)  # a device that is not there has its own error
+    _refuse_special_file(Path(path))
     Path(path).open("rb").close()  # the usual errors, with the file's name
 
     def damaged(error: Exception) -> ValueError:
@@ -99,13 +111,19 @@ def load_file(
 
     try:
         file = safetensors.safe_open(path, "pt")
+    except safetensors.SafetensorError as error:
+        raise damaged(error) from error
+    try:
         outline = _outline(file)
     except _DAMAGE as error:
         raise damaged(error) from error
 
     def read(name: str) -> torch.Tensor:
         tensor = file.get_tensor(name)  # a private mapping of the file
-        return tensor if mmap else tensor.to(device, copy=True)
+        try:
+            return tensor if mmap else tensor.to(device, copy=True)
+        except Exception as error:
+            raise _NotTheFilesFault(error) from None
 
     with file:
         if paths is not None:
@@ -117,6 +135,8 @@ def load_file(
         loaded: dict[str, Any] = {}
         try:
             leaves = [x and file_format.decode_leaf(x.node, read, loaded) for x in leaves]
+        except _NotTheFilesFault as carried:
+            raise carried.args[0] from None
         except _DAMAGE as error:
             raise damaged(error) from error
     return structure.build(leaves, Tensor)

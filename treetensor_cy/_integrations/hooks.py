@@ -6,14 +6,13 @@ from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
-from torch.nn.parallel import distributed as ddp
 from torch.utils.data._utils.collate import default_collate_fn_map
 
 from .._facade import tree
 from .._facade.classes import Object, Size, Tensor
 from .._facade.column import restore_column
 from .._facade.nested import restore_nested
-from . import loading, pickling, transforms
+from . import loading, patches, pickling, transforms
 
 
 def _numpy(self: Any, *, force: bool = False) -> Any:
@@ -28,19 +27,6 @@ def _announce(cls: Any) -> None:
     ForkingPickler.register(cls, pickling.reduce_between_processes)
 
 
-def _show_trees_to_ddp() -> None:
-    """With `find_unused_parameters`, DDP searches a model's output, but only dicts and lists.
-
-    It has no hook for other containers, and would take every Parameter for unused.
-    """
-    find_tensors = ddp._find_tensors
-
-    def find_tensors_in_trees(output: Any) -> Any:
-        return find_tensors(tree.Tree.leaves(output) if isinstance(output, Tensor) else output)
-
-    ddp._find_tensors = find_tensors_in_trees
-
-
 def install() -> None:
     for cls in (Tensor, Size, Object):
         _announce(cls)
@@ -48,6 +34,6 @@ def install() -> None:
     tree.add_member(tree.Tree, "__reduce_ex__", pickling.reduce_tree)
     tree.add_member(tree.Tree, "__getitems__", loading.refuse_as_dataset)
     tree.add_member(Tensor, "numpy", _numpy)
-    _show_trees_to_ddp()
+    patches.install()
     default_collate_fn_map[tree.Tree] = loading.collate_trees
     torch.serialization.add_safe_globals([pickling.restore_tree, restore_column, restore_nested])

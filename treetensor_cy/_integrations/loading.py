@@ -7,6 +7,8 @@ from typing import Any
 
 import torch.utils.data
 
+from .._core.containers import TensorLike
+from .._core.specs import tree_leaves
 from .._facade import native
 from .._facade.batches import batch_size, stack
 from .._facade.classes import Tensor
@@ -61,7 +63,17 @@ def collate(samples: Sequence[Any], ragged: bool = False) -> Any:
     options = {"ragged": True} if ragged else {}
     if all(map(native.is_tree, samples)):
         return stack(samples, **options)
-    return stack([{"sample": sample} for sample in samples], **options)["sample"]
+    batch = stack([{"sample": sample} for sample in samples], **options)["sample"]
+    if torch.utils.data.get_worker_info() is not None:
+        _share_loose_tensors(batch)
+    return batch
+
+
+def _share_loose_tensors(batch: Any) -> None:
+    """Now, while running out of shared memory can still be reported. Trees see to their own."""
+    for leaf in tree_leaves(batch, native.is_tree):
+        if isinstance(leaf, (torch.Tensor, TensorLike)):
+            leaf.share_memory_()  # type: ignore[union-attr]
 
 
 def collate_trees(batch: Sequence[Any], *, collate_fn_map: Any = None) -> Any:

@@ -1,12 +1,13 @@
 """The pickle format, which also serves torch.save and the way out of a DataLoader worker.
 
-Version 1 is `restore_tree(1, skeleton, objects, layout, data, blocks)`. In the skeleton a node
+Version 1 is `restore_tree(1, skeleton, objects, layout, data, [])`. In the skeleton a node
 is `(class or its name, children, context)`, and a leaf is its number among: the `objects`, then
-the tensors in `data` as `layout` describes them, then those of each `(buffer, shapes)` block.
+the tensors in `data` as `layout` describes them.
 """
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from torch.utils.data import get_worker_info
 
 from .._core import containers
 from .._core.node import Node
-from .._facade import native, transfer
+from .._facade import native
 from .._facade.classes import Object, Size, Tensor
 from .._facade.nested import NestedTensor, from_parts
 from .._facade.sharing import identity
@@ -23,6 +24,8 @@ from .._kernels import staging
 
 VERSION = 1
 _MAX_INLINE_BYTES = 1 << 14
+# Up to this size, a worker's pipe is quicker than a new segment of shared memory.
+_MAX_MESSAGE_BYTES = 1 << 17
 # By name, so that torch.load has nothing to allow.
 _CLASSES = {"Tensor": Tensor, "Size": Size, "Object": Object, "list": list, "tuple": tuple}
 _NAMES = {cls: name for name, cls in _CLASSES.items()}
@@ -59,47 +62,55 @@ def _is_bare(leaf: Any) -> bool:
     return type(leaf) is torch.Tensor and not leaf.requires_grad and not vars(leaf)
 
 
-def _shared_block(size: int, dtype: torch.dtype) -> torch.Tensor:
-    storage = torch.UntypedStorage._new_shared(size * dtype.itemsize)
-    return torch.empty(0, dtype=dtype, device="cpu").set_(storage)
-
-
-def _reduce(tree: Any, inline: bool, in_blocks: bool = False) -> tuple[Any, ...]:
+def _reduce(tree: Any, max_inline_bytes: int, in_worker: bool = False) -> tuple[Any, ...]:
     leaves, structure = native.flatten(tree)
     unique, numbers = distinct(leaves)
-    bare = [x if _is_bare(x) and not (in_blocks and x.is_shared()) else None for x in unique]
-    small = staging.small_positions(bare, _MAX_INLINE_BYTES) if inline else []
-    large = sorted(set(staging.small_positions(bare, 1 << 62)) - set(small)) if in_blocks else []
-    blocks = transfer.into_blocks(unique, large, _shared_block)
-    staged = small + [i for group, _ in blocks for i in group]
-    others = sorted(set(range(len(unique))) - set(staged))
-    number_of = {i: number for number, i in enumerate(others + staged)}
+    bare = [x if _is_bare(x) and not (in_worker and x.is_shared()) else None for x in unique]
+    small = staging.small_positions(bare, max_inline_bytes)
+    others = sorted(set(range(len(unique))) - set(small))
+    number_of = {i: number for number, i in enumerate(others + small)}
 
     skeleton = structure.fold(
         lambda position: number_of[numbers[position]],
         lambda cls, children, context: (_NAMES.get(cls, cls), children, context),
     )
-    objects = [
-        unique[i] if in_blocks and _is_shared(unique[i]) else compact(unique[i]) for i in others
-    ]
+    objects = [_shared(unique[i]) if in_worker else compact(unique[i]) for i in others]
     inlined = [unique[i] for i in small]
     data = staging.join_bytes(inlined) if inlined else None
-    shaped = [(block, [tuple(unique[i].shape) for i in group]) for group, block in blocks]
-    return restore_tree, (VERSION, skeleton, objects, staging.layout_of(inlined), data, shaped)
+    return restore_tree, (VERSION, skeleton, objects, staging.layout_of(inlined), data, [])
 
 
-def _is_shared(leaf: Any) -> bool:
-    return isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided and leaf.is_shared()
+def _shared(leaf: Any) -> Any:
+    """The leaf in shared memory. torch would put it there later, and lose any error."""
+    tensor = leaf.concat if isinstance(leaf, NestedTensor) else leaf
+    if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided or tensor.is_shared():
+        return leaf
+    return compact(leaf).share_memory_() if tensor.is_cpu else compact(leaf)
+
+
+def _is_in_torch_save() -> bool:
+    frame: Any = sys._getframe()
+    while frame is not None and frame.f_globals is not vars(torch.serialization):
+        frame = frame.f_back
+    return frame is not None
 
 
 def reduce_tree(tree: Any, protocol: int) -> tuple[Any, ...]:
-    # torch.save uses protocol 2. It must see tensors, for map_location and mmap to apply.
-    return _reduce(tree, inline=protocol > 2)
+    # torch.save must see every tensor, for map_location and mmap to apply.
+    return _reduce(tree, _MAX_INLINE_BYTES if protocol > 2 and not _is_in_torch_save() else 0)
+
+
+def raise_from_worker(message: str) -> None:
+    raise RuntimeError(f"a DataLoader worker could not send its batch: {message}")
 
 
 def reduce_between_processes(tree: Any) -> tuple[Any, ...]:
     if get_worker_info() is not None:
-        return _reduce(tree, inline=True, in_blocks=True)
+        try:
+            return _reduce(tree, _MAX_MESSAGE_BYTES, in_worker=True)
+        except (RuntimeError, OSError, MemoryError) as error:
+            # The queue's thread would only print it, and the loader would wait for ever.
+            return raise_from_worker, (str(error),)
     # Elsewhere, sending a tensor shares it with the sender, and so does sending a tree.
     leaves, structure = native.flatten(tree)
     skeleton = structure.fold(lambda position: position, lambda *node: node)
@@ -130,8 +141,6 @@ def restore_tree(version: int, *state: Any) -> Any:
     """Named in pickles: keep its place, and keep reading every version."""
     if version != VERSION:
         raise ValueError(f"this tree has pickle format {version}; upgrade treetensor_cy to load it")
-    skeleton, objects, layout, data, blocks = state
+    skeleton, objects, layout, data, _ = state
     leaves = list(objects) + (staging.split_bytes(data, layout) if layout else [])
-    for block, shapes in blocks:
-        leaves += transfer.carve(block, shapes)
     return _build(skeleton, leaves)

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
 from torch.utils import _pytree
 
-from .._facade.classes import Tensor
 from .._facade.engine import current
 from .._facade.tree import Tree, new_tree
 
@@ -32,14 +30,3 @@ def register(cls: type[Tree]) -> None:
     _pytree.register_pytree_node(
         cls, _flatten, unflatten, serialized_type_name=name, flatten_with_keys_fn=_flatten_with_keys
     )
-
-
-def from_module(module: torch.nn.Module, buffers: bool = False) -> Tensor:
-    """The module's own Parameters, and optionally its buffers, nested like its submodules.
-
-    A tied Parameter appears under each of its names, as in `state_dict()`.
-    """
-    named: dict[str, torch.Tensor] = dict(module.named_parameters(remove_duplicate=False))
-    if buffers:
-        named.update(module.named_buffers(remove_duplicate=False))
-    return Tree.unflatten_keys(Tensor(named))

@@ -4,7 +4,16 @@ from libcpp.vector cimport vector
 
 from treetensor_cy._core.call cimport Call
 from treetensor_cy._core.kinds cimport TENSOR, TREE, kind_of
-from treetensor_cy._kernels.descriptor cimport FLOAT16, FLOAT64, FROM_TENSOR, UNKNOWN, DType, Leaf
+from treetensor_cy._kernels.descriptor cimport (
+    FLOAT16,
+    FLOAT64,
+    FROM_TENSOR,
+    UINT16,
+    UINT64,
+    UNKNOWN,
+    DType,
+    Leaf,
+)
 from treetensor_cy._kernels.hazards cimport find_shared
 from treetensor_cy._kernels.leaf cimport describe, locate, same_shape
 from treetensor_cy._kernels.torch_state cimport Mode, read_mode
@@ -65,6 +74,8 @@ cdef list find_groups(Call call, bint takes_tensor_scalar, bint any_dtype):
             continue
         if not (any_dtype or FLOAT16 <= first.dtype <= FLOAT64):
             continue
+        if UINT16 <= first.dtype <= UINT64:  # CUDA's foreach kernels lack these
+            continue
         if scalar_dtype not in (UNKNOWN, first.dtype):
             continue
         for k in range(1, len(call.columns)):
@@ -91,6 +102,8 @@ def run_foreach(Call call not None, foreach, bint in_place):
         except (TypeError, RuntimeError):
             # No such overload, or an error that the general path will raise with its path.
             return
+        if in_place:  # some of CUDA's kernels, such as zero_ and lerp_, leave this out
+            torch._C._increment_version([call.columns[0][i] for i in positions])
         for k, i in enumerate(positions):
             call.finish(i, call.columns[0][i] if in_place else outputs[k])
 

@@ -5,8 +5,6 @@ cimport numpy as cnp
 from cpython.exc cimport PyErr_Clear
 from cpython.long cimport PyLong_AsLongLongAndOverflow
 from cpython.object cimport Py_TYPE, PyObject
-from cpython.ref cimport Py_DECREF
-from libc.stdlib cimport free, malloc
 from libc.string cimport memcpy
 
 from treetensor_cy._kernels.descriptor cimport (
@@ -24,9 +22,7 @@ from treetensor_cy._kernels.dlpack cimport (
     DL_CPU,
     DL_FLOAT,
     DL_INT,
-    DL_MAJOR,
     DL_UINT,
-    DLManagedTensor,
     DLTensor,
 )
 from treetensor_cy._kernels.impl cimport Fields, impl_of
@@ -39,9 +35,8 @@ from treetensor_cy._kernels.torch_state import plain_torch
 
 cnp.import_array()
 
-# Beyond this, an output comes from torch's allocator.
-cdef int64_t MAX_OWN_BYTES = 1 << 17
-cdef size_t ALIGNMENT = 64
+# A larger allocation may well fail, and `torch.empty` has the better message.
+cdef int64_t MAX_DIRECT_BYTES = 1 << 22
 
 cdef Access* access = torch_access()
 cdef Fields fields = access.fields
@@ -49,7 +44,7 @@ cdef object torch_empty = torch.empty
 cdef object CPU = torch.device("cpu")
 
 cdef list TORCH_DTYPES = [None]
-cdef int CODES[16]
+cdef int TORCH_CODES[16]
 cdef int SIZES[16]
 cdef DType BY_CODE_AND_SIZE[8][17]
 cdef DType BY_NUMPY_TYPE[32]
@@ -59,14 +54,14 @@ cdef DType BY_TORCH_TYPE[256]
 cdef int add_dtype(DType dtype, str name, int code) except -1:
     torch_dtype = getattr(torch, name)
     TORCH_DTYPES.append(torch_dtype)
-    CODES[<int>dtype], SIZES[<int>dtype] = code, torch_dtype.itemsize
+    SIZES[<int>dtype] = torch_dtype.itemsize
     BY_CODE_AND_SIZE[code][SIZES[<int>dtype]] = dtype
     if access.table != NULL:
         probe = torch.empty(1, dtype=torch_dtype, device=CPU)
         code = impl_of(<PyObject*>probe)[fields.dtype] & 255
         if BY_TORCH_TYPE[code] != UNKNOWN:
             access.table = NULL  # that word is not the dtype after all
-        BY_TORCH_TYPE[code] = dtype
+        BY_TORCH_TYPE[code], TORCH_CODES[<int>dtype] = dtype, code
     return 0
 
 
@@ -87,6 +82,7 @@ cdef int fill_tables() except -1:
 
 with plain_torch():
     fill_tables()
+cdef bint can_allocate = access.table != NULL and access.allocate != NULL
 
 
 @cython.final
@@ -254,17 +250,14 @@ cdef bint read_number(obj, Leaf* leaf) except -1:
     return not overflow
 
 
-cdef void release(DLManagedTensor* managed) noexcept nogil:
-    free(managed)
-
-
 cdef object new_tensor(DType dtype, int ndim, int64_t* shape, char** data):
-    """An uninitialised row-major tensor that owns its memory and its version counter."""
-    cdef double wanted = SIZES[<int>dtype]
+    """An ordinary, uninitialised row-major tensor, as `torch.empty` makes."""
+    cdef double size = SIZES[<int>dtype]
+    cdef int64_t strides[MAX_DIMS]
     cdef int dim
     for dim in range(ndim):
-        wanted *= shape[dim]
-    if not 0 < wanted <= MAX_OWN_BYTES or access.table == NULL:
+        size *= shape[dim]
+    if not 0 < size <= MAX_DIRECT_BYTES or ndim > MAX_DIMS or not can_allocate:
         sizes = [shape[dim] for dim in range(ndim)]
         tensor = torch_empty(sizes, dtype=TORCH_DTYPES[<int>dtype], device=CPU)
         if not is_plain_type(tensor):
@@ -272,28 +265,18 @@ cdef object new_tensor(DType dtype, int ndim, int64_t* shape, char** data):
         data[0] = <char*><size_t>tensor.data_ptr()
         return tensor
 
-    cdef size_t header = sizeof(DLManagedTensor) + 2 * ndim * sizeof(int64_t)
-    cdef DLManagedTensor* managed = <DLManagedTensor*>malloc(header + ALIGNMENT + <size_t>wanted)
-    if managed == NULL:
-        raise MemoryError()
-    cdef DLTensor* view = &managed.tensor
-    managed.major, managed.minor, managed.flags = DL_MAJOR, 0, 0
-    managed.context, managed.deleter = NULL, release
-    data[0] = <char*>((<size_t>managed + header + ALIGNMENT - 1) & ~(ALIGNMENT - 1))
-    view.data, view.byte_offset = data[0], 0
-    view.device_type, view.device_id = DL_CPU, 0
-    view.code, view.bits, view.lanes = CODES[<int>dtype], 8 * SIZES[<int>dtype], 1
-    view.ndim, view.shape = ndim, <int64_t*>(managed + 1)
-    view.strides = view.shape + ndim
     cdef int64_t stride = 1
     for dim in range(ndim - 1, -1, -1):
-        view.shape[dim], view.strides[dim] = shape[dim], stride
+        strides[dim] = stride
         stride *= shape[dim]
-
-    cdef PyObject* wrapped = NULL
-    access.table.wrap(managed, &wrapped)
-    tensor = <object>wrapped
-    Py_DECREF(tensor)
+    cdef void* handle = NULL
+    if access.allocate(ndim, shape, strides, TORCH_CODES[<int>dtype], 0, 0, &handle) != 0:
+        raise MemoryError()
+    try:
+        tensor = access.wrap(handle)
+    finally:
+        access.release(handle)
+    data[0] = <char*>(<int64_t*>impl_of(<PyObject*>tensor)[fields.storage])[fields.data]
     return tensor
 
 

@@ -7,7 +7,7 @@ from libcpp.vector cimport vector
 from treetensor_cy._core.call cimport Call
 from treetensor_cy._core.kinds cimport TREE, Rules, kind_of
 from treetensor_cy._core.node cimport pack_of
-from treetensor_cy._kernels.descriptor cimport UNKNOWN, DType, Leaf
+from treetensor_cy._kernels.descriptor cimport COMPLEX64, UNKNOWN, DType, Leaf
 from treetensor_cy._kernels.leaf cimport Slot, can_write, dtype_of
 from treetensor_cy._kernels.pack cimport Buffers, Layout, Pack, new_buffers, packed_tree
 from treetensor_cy._kernels.plan cimport (
@@ -89,7 +89,7 @@ def continue_chain(target, cast_to, family, tuple args not None, dict kwargs not
     cdef DType unchanged = UNKNOWN if cast_to is None else dtype_of(cast_to)
     cdef Leaf output
     for g in range(lead.whole.memory.size()):
-        if lead.whole.memory[g].dtype == unchanged:
+        if lead.whole.memory[g].dtype == unchanged or lead.whole.memory[g].dtype >= COMPLEX64:
             return None
         values = [
             value if pack is None else pack.whole.tensors[g] for value, pack in zip(args, packs)

@@ -7,7 +7,14 @@ from libcpp.pair cimport pair
 
 from treetensor_cy._core.kinds cimport CONSTANT, NUMBER, TENSOR, TREE, kind_of
 from treetensor_cy._kernels.copying cimport is_readable, read_all
-from treetensor_cy._kernels.descriptor cimport BFLOAT16, FLOAT16, FROM_PACK, MAX_DIMS, UNKNOWN
+from treetensor_cy._kernels.descriptor cimport (
+    BFLOAT16,
+    COMPLEX64,
+    FLOAT16,
+    FROM_PACK,
+    MAX_DIMS,
+    UNKNOWN,
+)
 from treetensor_cy._kernels.leaf cimport Slot, describe, new_tensor, same_shape
 from treetensor_cy._kernels.pack cimport Cell
 from treetensor_cy._kernels.torch_state cimport read_mode
@@ -65,6 +72,9 @@ cdef class Plan:
             if not (is_readable(leaf) if self.any_strides else leaf.dense):
                 return 0
             if leaf.numel > limit or leaf.ndim > MAX_DIMS:
+                return 0
+            # torch's vector and scalar loops overflow at different complex values.
+            if leaf.dtype >= COMPLEX64 and not self.any_strides:
                 return 0
             if leaf.ndim != first.ndim or not same_shape(leaf.shape, first.shape, leaf.ndim):
                 return 0

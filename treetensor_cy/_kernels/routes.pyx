@@ -155,6 +155,8 @@ cdef object take(int route, target, detail, family, tuple args, dict kwargs):
     elif route == INDEX and not is_view:
         if len(call.operands) > 1 or kind_of(RULES, args[1]) != TENSOR:
             return None
+        if args[1].is_cpu and call.results and not getattr(call.results[0], "is_cpu", True):
+            return None  # the facade uploads the index once
         gather(call, args[1])
     try:
         call.run(target)

@@ -6,13 +6,14 @@ from treetensor_cy._kernels.dlpack cimport DL_MAJOR
 from treetensor_cy._kernels.impl cimport find_fields
 
 import contextlib
+import ctypes
 
 import torch
 from torch.autograd import forward_ad
 
 
 cdef Access access
-cdef bint enabled = True
+cdef Py_ssize_t general_blocks = 0  # how many `general_path` blocks are open, in any thread
 
 cdef tuple INTERCEPTORS = (
     torch._C._len_torch_dispatch_stack,
@@ -32,7 +33,7 @@ cdef Access* torch_access() noexcept:
 
 cdef bint read_mode(Mode* mode) except -1:
     """False if something is watching torch's calls, so that each must really be made."""
-    if access.table == NULL or not enabled:
+    if access.table == NULL or general_blocks > 0:
         return False
     for is_active in INTERCEPTORS:
         if is_active():
@@ -52,12 +53,12 @@ def fast_paths_available():
 @contextlib.contextmanager
 def general_path():
     """Call torch on each leaf, in every thread: the reference that the fast paths must match."""
-    global enabled
-    before, enabled = enabled, False
+    global general_blocks
+    general_blocks += 1
     try:
         yield
     finally:
-        enabled = before
+        general_blocks -= 1
 
 
 @contextlib.contextmanager
@@ -66,6 +67,22 @@ def plain_torch():
     with torch.inference_mode(False), torch._C._DisableTorchDispatch():
         with torch._C.DisableTorchFunction(), torch._C._DisableFuncTorch():
             yield
+
+
+cdef int find_allocator() except -1:
+    library = ctypes.CDLL(torch._C.__file__)
+    names = (
+        "aoti_torch_empty_strided",
+        "aoti_torch_delete_tensor_object",
+        "_Z16THPVariable_WrapRKN2at10TensorBaseE",  # THPVariable_Wrap(const at::TensorBase&)
+    )
+    cdef void** targets[3]
+    targets[:] = [<void**>&access.allocate, <void**>&access.release, <void**>&access.wrap]
+    if all([hasattr(library, name) for name in names]):
+        for number, name in enumerate(names):
+            address = ctypes.cast(library[name], ctypes.c_void_p).value
+            targets[<int>number][0] = <void*><size_t>address
+    return 0
 
 
 cdef int connect() except -1:
@@ -80,6 +97,7 @@ cdef int connect() except -1:
     with plain_torch():
         if table.major == DL_MAJOR and table.describe != NULL and find_fields(&access.fields):
             access.table = table
+            find_allocator()
     return 0
 
 
