@@ -1,10 +1,7 @@
-import contextlib
-
 import pytest
 import torch
 
-import treetensor_cy as ttorch
-from treetensor_cy._facade import engine
+from .helpers import on_path
 
 
 def pytest_runtest_setup(item):
@@ -19,14 +16,11 @@ def seeded():
 
 @pytest.fixture(params=["fast", "general"])
 def both_paths(request):
-    with ttorch.general_path() if request.param == "general" else contextlib.nullcontext():
+    with on_path(request.param):
         yield request.param
 
 
 @pytest.fixture(params=["fast", "general", "traced"])
-def all_paths(request, monkeypatch):
-    """Also the walk that torch.compile traces, run eagerly."""
-    if request.param == "traced":
-        monkeypatch.setattr(engine, "is_dynamo_compiling", lambda: True)
-    with ttorch.general_path() if request.param == "general" else contextlib.nullcontext():
+def all_paths(request):
+    with on_path(request.param):
         yield request.param

@@ -4,11 +4,13 @@ import sys
 import textwrap
 from collections.abc import Mapping
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 
 import treetensor_cy as ttorch
+from treetensor_cy._walk import walk
 
 ROOT = Path(__file__).parent.parent
 ON_PINNED_TORCH = torch.__version__.startswith("2.13.")
@@ -17,6 +19,16 @@ needs_fast_paths = pytest.mark.skipif(
     not (ON_PINNED_TORCH or ttorch.fast_paths_available()), reason="this torch has no fast paths"
 )
 needs_cuda = pytest.mark.cuda
+
+
+PATHS = ("fast", "general", "traced")
+
+
+def on_path(path):
+    """A context. "traced" is the code that torch.compile traces, run eagerly."""
+    if path == "traced":
+        return mock.patch.object(walk, "is_dynamo_compiling", lambda: True)
+    return ttorch.general_path() if path == "general" else contextlib.nullcontext()
 
 
 def floats(*shape):
@@ -50,7 +62,7 @@ def assert_same(actual, expected, exact=True):
         assert list(actual) == list(expected)
         for key in expected:
             assert_same(actual[key], expected[key], exact)
-    elif isinstance(expected, (tuple, list)):
+    elif isinstance(expected, (tuple, list, ttorch.NestedTensor)):
         assert len(actual) == len(expected)
         for left, right in zip(actual, expected):
             assert_same(left, right, exact)

@@ -14,7 +14,7 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_flatten, tree_leaves
 
 import treetensor_cy as ttorch
-from treetensor_cy._facade.reductions import WHOLE
+from treetensor_cy._ops.reduce import WHOLE
 
 DTYPES = (torch.float32, torch.int64, torch.bool)
 KEYS = "abcde"

@@ -8,7 +8,7 @@ import treetensor_cy as ttorch
 
 from .helpers import labelled, unchanged
 
-pytestmark = pytest.mark.usefixtures("both_paths")
+pytestmark = pytest.mark.usefixtures("all_paths")
 
 
 def assert_aligned(tree):

@@ -4,8 +4,12 @@ import torch.nn.functional as F
 from torch._dynamo.testing import CompileCounter
 
 import treetensor_cy as ttorch
+from treetensor_cy._table.operators import all_operators
 
 from .helpers import assert_same, floats, labelled
+
+UNARY = ("__neg__", "__pos__", "__abs__", "__invert__")
+BINARY = [row[:2] for row in all_operators() if not row[3] and row[0] not in UNARY]
 
 
 @pytest.fixture(autouse=True)
@@ -98,3 +102,15 @@ def test_inductor_with_gradients():
         for f in (torch.compile(loss, fullgraph=True), loss)
     ]
     assert_same(*gradients, exact=False)
+
+
+@pytest.mark.parametrize("dunder, function", BINARY)
+def test_operators_with_a_plain_tensor_on_either_side(dunder, function):
+    tree, other = floats(3, 3).abs() + 1, torch.rand(3, 3) + 1
+    if dunder.strip("_").lstrip("i") in ("and", "or", "xor", "lshift", "rshift"):
+        tree, other = (tree * 3).long(), (other * 3).long()
+    programs = [lambda t: function(t, other), lambda t: function(other, t)]
+    for program in programs[: 1 if dunder.startswith("__i") else 2]:
+        given, reference = tree.clone(), tree.clone()
+        result = torch.compile(program, fullgraph=True, backend="eager")(given)
+        assert_same([result, given], [program(reference), reference], exact=False)

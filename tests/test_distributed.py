@@ -1,6 +1,8 @@
 """Two gloo ranks on loopback. One pair of processes runs every scenario."""
 
 import collections
+import contextlib
+import dataclasses
 import types
 
 import numpy as np
@@ -112,6 +114,39 @@ def plain_values(rank):
         distributed.all_reduce(types.MappingProxyType({"loss": 1.0}))
 
 
+@dataclasses.dataclass
+class Metrics:
+    loss: float
+
+
+def numbers_in_any_container(rank):
+    pair = collections.namedtuple("Pair", "a b")
+    mine = {"q": collections.deque([rank + 1.0]), "m": Metrics(rank), "p": pair(rank, 0.5)}
+    assert distributed.all_reduce(mine) == {
+        "q": collections.deque([3]),
+        "m": Metrics(1),
+        "p": (1, 1),
+    }
+    assert mine["p"].a == 1
+    gathered = distributed.all_gather([{"t": 0.0}] * 2, {"t": 1.7e9 + rank})
+    assert [tree["t"].item() for tree in gathered] == [1.7e9, 1.7e9 + 1]
+
+
+def all_or_nothing(rank):
+    weight = torch.ones(300, 300)
+    lazy = torch.ones(2, dtype=torch.cfloat)
+    distributed.all_reduce(
+        {"w": weight, "t": weight.T, "z": lazy.conj() if rank else lazy, "y": lazy * 1}
+    )
+    assert weight.max() == 2 and lazy.real.max() == 2
+    batch = ttorch.Tensor({"x": torch.zeros(4) + rank, "label": f"r{rank}"})
+    with contextlib.nullcontext() if rank else pytest.raises(ValueError, match="label"):
+        distributed.broadcast(batch[:2], 1)
+    assert batch.x.tolist() == [rank] * 4
+    with pytest.raises(Exception, match="pickle"):
+        distributed.broadcast({"a": 1.0, "f": (lambda: 0) if rank else None}, 1)
+
+
 def awkward_memory(rank):
     for leaf in (
         torch.ones(1, 4)[:, 1],
@@ -175,6 +210,8 @@ SCENARIOS = [
     send_and_recv,
     disagreements_raise_everywhere,
     plain_values,
+    numbers_in_any_container,
+    all_or_nothing,
     awkward_memory,
     uneven_gathers,
     data_parallel,

@@ -65,13 +65,7 @@ def test_docstrings():
     results = [
         doctest.testmod(importlib.import_module(module.name))
         for module in pkgutil.walk_packages(ttorch.__path__, "treetensor_cy.")
-        if module.name.startswith(
-            (
-                "treetensor_cy._facade.",
-                "treetensor_cy._core.registry",
-                "treetensor_cy._integrations.modules",
-            )
-        )
+        if re.match(r"treetensor_cy\._(leaves|table|ops|tree|interop)\.", module.name)
     ]
     assert sum(r.attempted for r in results) > 10 and sum(r.failed for r in results) == 0
 

@@ -13,8 +13,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import treetensor_cy as ttorch
-from treetensor_cy._core.node import is_packed
-from treetensor_cy._facade import names
+from treetensor_cy._kernels.elementwise import Elementwise
+from treetensor_cy._table.declarations import TABLE
+from treetensor_cy._walk.node import is_packed
 
 from .generators import outcome
 from .helpers import assert_same, by_hand, floats, needs_fast_paths, run_python, torch_calls
@@ -327,11 +328,16 @@ def test_a_refused_resize_leaves_the_tree_sound():
     assert tree.clone().resize_(12_000_000).fill_(1).count_nonzero() == 24_000_000
 
 
+PACKED = [
+    name
+    for name, row in TABLE.items()
+    if isinstance(row.kernel, Elementwise) and name.isidentifier() and "__" not in name
+]
 EXTREMES = [0.0, 1.0, -3.0, 1e-20, 11.2, 89.0, -89.0, 710.0, 1e8, 1e20, 3e38, math.inf, math.nan]
 
 
 @pytest.mark.filterwarnings("ignore")  # torch warns of some of these calls
-@pytest.mark.parametrize("name", sorted(names.ELEMENTWISE))
+@pytest.mark.parametrize("name", PACKED)
 def test_packing_does_not_change_extreme_values(name):
     function = getattr(ttorch, name.removeprefix("special_").replace("log_sigmoid", "logsigmoid"))
     compared = 0
@@ -339,7 +345,7 @@ def test_packing_does_not_change_extreme_values(name):
         values = torch.tensor(EXTREMES).to(dtype)
         pairs = torch.cartesian_prod(values, values).T.contiguous()
         x, y = (ttorch.Tensor(dict(zip(map(str, range(999)), side.split(1)))) for side in pairs)
-        for operands in ([x], [x, y], [x, y, x], [x, y == 1, 1]):
+        for operands in ([x], [x, y], [x, y, x], [x, y == 1, 1], [x, 1], [y == 1, x, y]):
             fast = outcome(lambda operands=operands: function(*operands))
             with ttorch.general_path():
                 general = outcome(lambda operands=operands: function(*operands))

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import treetensor_cy as ttorch
-from treetensor_cy._facade import names
+from treetensor_cy._table.operators import all_operators
 
 from .helpers import assert_same, by_hand, floats
 
@@ -89,7 +89,7 @@ def test_torch_functions_accept_trees():
     assert_same(layer(tree), by_hand(layer, tree))
 
 
-@pytest.mark.parametrize("dunder, function, name, reflected", list(names.all_operators()))
+@pytest.mark.parametrize("dunder, function, name, reflected", list(all_operators()))
 def test_operators(dunder, function, name, reflected):
     left, right = ((floats(3, 3).abs() * 3 + 1) for _ in range(2))
     if name.startswith("bitwise"):

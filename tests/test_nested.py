@@ -84,11 +84,11 @@ def test_torch_nested(items):
     assert_same(list(NestedTensor.from_torch_nested(converted)), items)
 
 
-def test_other_methods_go_item_by_item():
+def test_dim_counts_the_batch_in_methods_too():
     items = sequences()
     nested = NestedTensor(items)
-    assert_same(list(nested.cumsum(0)), [item.cumsum(0) for item in items])
-    assert_same(nested.select(0, 0), torch.stack([item[0] for item in items]))
+    assert_same(list(nested.cumsum(1)), [item.cumsum(0) for item in items])
+    assert_same(nested.select(1, 0), torch.stack([item[0] for item in items]))
     assert nested.is_signed() is True and nested.storage_offset() == [0, 6, 8]
     assert ttorch.NestedTensorFuncWrapper([list, list])() == [[], []]
     with pytest.raises(ValueError):
@@ -184,9 +184,9 @@ def test_a_ragged_leaf_in_reductions_and_writes():
         batch[0] = batch[1]
     assert batch.equal(before)
     for across in (
-        lambda: batch.flip(0),
+        lambda: batch.pick("tokens").sort(0),
         lambda: batch.omit("s").cumsum(0),
-        lambda: batch.reshape(-1),
+        lambda: batch.reshape(3, -1),
     ):
         with pytest.raises(RuntimeError, match="tokens"):
             across()

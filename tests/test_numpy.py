@@ -103,7 +103,7 @@ def test_columns_follow_or_raise():
     assert tree[::-1].meta.name[0] == np.split(tree, 2)[1].meta.name[1] == "row3"
     assert np.concatenate([tree, tree * 1]).meta.name.shape == (8,)
     with pytest.raises(RuntimeError, match=r"meta\.name"):
-        np.flip(tree)
+        np.sort(tree, 0)
 
 
 def test_array_trees_as_operands_of_tensor_trees():

@@ -9,7 +9,7 @@ import torch
 
 import treetensor_cy as ttorch
 
-from .helpers import ROOT, assert_same, floats, labelled, needs_fast_paths
+from .helpers import ROOT, assert_same, floats, labelled, needs_fast_paths, run_python
 from .stored import assert_whole, stored_tree
 
 State = collections.namedtuple("State", "h c")
@@ -103,3 +103,14 @@ def test_every_leaf_obeys_map_location(zipped, protocol, location):
     torch.save(floats(), file, pickle_protocol=protocol, _use_new_zipfile_serialization=zipped)
     file.seek(0)
     assert torch.load(file, location, weights_only=False).is_meta
+
+
+def test_stored_import_paths_still_resolve():
+    """A TreeSpec of a tree with one key, as the first release pickled it."""
+    stored = (
+        b"ctreetensor_cy._core.specs\nrestore_spec\n((ctreetensor_cy._facade.classes\nTensor\n"
+        b"(dVa\nNsNttR."
+    )
+    code = f"import pickle; print(pickle.loads({stored!r}))"
+    assert run_python(code).strip() == "TreeSpec(Tensor({'a': *}))"
+    assert b"treetensor_cy._integrations.pickling" in pickle.dumps(floats())

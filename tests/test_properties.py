@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import treetensor_cy as ttorch
-from treetensor_cy._kernels import packing
+from treetensor_cy._walk.node import is_packed
 
 from .generators import DTYPES, assert_indistinguishable, fill, outcome, random_outline
 from .helpers import needs_fast_paths
@@ -160,7 +160,8 @@ def test_random_programs(seed):
 
 def test_a_planted_fault_is_found(monkeypatch):
     """A clone that shares its leaves with the original."""
-    monkeypatch.setattr(packing, "share", lambda call: call.run(lambda leaf: leaf))
+    clone = ttorch.Tensor.clone
+    monkeypatch.setattr(ttorch.Tensor, "clone", lambda t: t.copy() if is_packed(t) else clone(t))
     with pytest.raises(AssertionError):
         for seed in range(20):
             compare(random_program, seed)

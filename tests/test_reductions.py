@@ -147,3 +147,8 @@ def test_the_slope_at_zero_is_zero(name):
     tree = ttorch.zeros_like(floats()).requires_grad_()
     getattr(tree, name)(reduce=True).backward()
     assert not tree.grad.any()
+
+
+def test_forward_mode_shares_a_tie_equally():
+    tree = ttorch.Tensor({"a": torch.ones(2), "b": torch.ones(1)})
+    assert_same(torch.func.jacfwd(ttorch.max)(tree), tree / 3, exact=False)

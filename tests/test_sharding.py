@@ -157,6 +157,10 @@ def checkpoints(rank):
         dcp.load(state, checkpoint_id="checkpoint")
         assert state["ema"] is ema and ema.a is leaf and blank.equal(rows) and held.equal(plain)
         assert_same(ema.map(DTensor.full_tensor), plain)
+    buffer = ttorch.cat([rows.flip(0), rows])
+    buffer.tokens = ttorch.cat([rows.tokens * 0, rows.tokens])
+    dcp.load({"deep": [{"rows": buffer[:4]}]}, checkpoint_id="checkpoint")
+    assert buffer[:4].equal(rows)
     as_dict = {"ema": ttorch.zeros_like(plain).to_dict()}
     dcp.load(as_dict, checkpoint_id="checkpoint")
     assert_same(as_dict["ema"], plain)

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import treetensor_cy as ttorch
-from treetensor_cy._facade import transfer
+from treetensor_cy._ops import transfer
 
 from .helpers import (
     assert_same,

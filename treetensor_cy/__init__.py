@@ -6,22 +6,21 @@ from typing import Any as _Any
 import torch as _torch
 
 from . import fft, linalg, nn, pytree, special
-from ._core.registry import TorchFuncRegistry
-from ._facade import nested_ops as _nested_ops  # noqa: F401
-from ._facade.batches import stack_union
-from ._facade.classes import Object, Size, Tensor
-from ._facade.column import Column
-from ._facade.handlers import dict_apply, recursive_dict_list_tuple_apply, tensor_to_str, to_device
-from ._facade.leafwise import leading
-from ._facade.namespace import as_tensor, from_numpy, is_tensor, tensor, vmap
-from ._facade.namespace import mirror as _mirror
-from ._facade.nested import NestedTensor, NestedTensorFuncWrapper, nested_functions
-from ._facade.table import tree_functions
-from ._facade.traits import TensorInfo, as_raw, as_raw_mut, common_dtype, info
-from ._integrations import hooks as _hooks
-from ._integrations.loading import Dataset, collate
-from ._integrations.modules import from_module, to_module
+from ._interop import hooks as _hooks
+from ._interop.loading import Dataset, collate
+from ._interop.modules import from_module, to_module
 from ._kernels.torch_state import fast_paths_available, general_path
+from ._leaves.column import Column
+from ._leaves.ragged.tensor import NestedTensor, NestedTensorFuncWrapper, nested_functions
+from ._ops.apply import leading
+from ._table.registry import TorchFuncRegistry
+from ._tree.handlers import dict_apply, recursive_dict_list_tuple_apply, tensor_to_str, to_device
+from ._tree.namespace import as_tensor, from_numpy, is_tensor, tensor, vmap
+from ._tree.namespace import mirror as _mirror
+from ._tree.tensor import Tensor, tree_functions
+from ._tree.traits import TensorInfo, as_raw, as_raw_mut, common_dtype, info
+from ._tree.union import stack_union
+from ._tree.values import Object, Size
 
 __version__ = "0.1.0"
 __all__ = [
@@ -73,7 +72,7 @@ def __getattr__(name: str) -> _Any:
     if name in ("numpy", "distributed"):
         return _importlib.import_module(f".{name}", __name__)
     if name in ("save_file", "load_file"):
-        return getattr(_importlib.import_module("._integrations.files", __name__), name)
+        return getattr(_importlib.import_module("._storage.files", __name__), name)
     return _from_torch(name)
 
 

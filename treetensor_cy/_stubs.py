@@ -13,8 +13,8 @@ import torch
 
 import treetensor_cy as ttorch
 
-from ._facade import names
-from ._facade.tree import Tree
+from ._table.operators import all_operators
+from ._tree.batches import Batch
 
 _HEADER = """\
 # Written by `make stubs`.
@@ -56,12 +56,11 @@ def _module_lines(module: Any, source: types.ModuleType) -> Iterator[str]:
 def _member_lines() -> Iterator[str]:
     yield "class GeneratedMembers:"
     for name in dir(ttorch.Tensor):
-        if not name.startswith("_") and not hasattr(Tree, name) and not keyword.iskeyword(name):
+        if not name.startswith("_") and not hasattr(Batch, name) and not keyword.iskeyword(name):
             is_method = callable(getattr(ttorch.Tensor, name))
             yield "    " + (_function(name, "self, ") if is_method else f"{name}: Any")
-    for dunder, *_ in names.all_operators():
+    for dunder, *_ in all_operators():
         yield "    " + _function(dunder, "self, ")
-    yield "    def summary(self) -> str: ..."
 
 
 def generate() -> dict[str, str]:
@@ -72,7 +71,7 @@ def generate() -> dict[str, str]:
         "special.pyi": _module_lines(ttorch.special, torch.special),
         "nn/__init__.pyi": _module_lines(ttorch.nn, torch.nn),
         "nn/functional.pyi": _module_lines(ttorch.nn.functional, torch.nn.functional),
-        "_facade/generated_members.pyi": _member_lines(),
+        "_tree/generated_members.pyi": _member_lines(),
     }
     return {name: _HEADER + "\n".join(lines) + "\n" for name, lines in files.items()}
 

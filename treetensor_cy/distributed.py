@@ -11,12 +11,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ._facade import native
-from ._facade.classes import Tensor
-from ._facade.namespace import mirror
-from ._facade.nested import NestedTensor
-from ._integrations.gathering import gather_trees
-from ._integrations.parcels import Parcel, agree, disagreement
+from ._interop.gathering import gather_trees
+from ._interop.parcels import Parcel, agree, disagreement
+from ._tree.batches import same_shapes
+from ._tree.namespace import mirror
+from ._tree.tensor import Tensor
+from ._walk import walk
 
 __all__ = ["all_gather", "all_reduce", "broadcast", "recv", "scatter", "send"]
 
@@ -40,7 +40,7 @@ def all_reduce(tree: Any, op: Any = dist.ReduceOp.SUM, group: Any = None) -> Any
         return dist.all_reduce(tree, op, group)
     if _is_outside(group):
         return tree
-    parcel = Parcel(tree, group, receives=True, ties_once=True)
+    parcel = Parcel(tree, group, receives=True, ties_once=True, reduces=True)
     with parcel.on_own_device():
         agree("all_reduce", parcel)
         parcel.exchange(lambda _, buffer: dist.all_reduce(buffer, op, group), receive=True)
@@ -58,12 +58,17 @@ def broadcast(tree: Any, src: int = 0, group: Any = None) -> Any:
     parcel = Parcel(tree, group, receives=receives, ties_once=True)
     with parcel.on_own_device():
         agree(f"broadcast from {src}", parcel)
-        parcel.exchange(lambda _, buffer: dist.broadcast(_bytes(buffer), src, group), receives)
-        if parcel.objects:
-            values = parcel.values()
+        values = parcel.values()
+        if values:
             dist.broadcast_object_list(values, src, group)
-            if receives:
-                parcel.set_values(values)
+
+        def collective(number: int, buffer: torch.Tensor) -> None:
+            dist.broadcast(_bytes(buffer), src, group)
+
+        if receives:
+            parcel.receive(collective, values)
+        else:
+            parcel.exchange(collective, receive=False)
     return tree
 
 
@@ -85,18 +90,9 @@ def all_gather(tree_list: Any, tree: Any = None, group: Any = None) -> Any:
     with parcel.on_own_device():
         trees = gather_trees(parcel)
     for rank, place in enumerate(tree_list or ()):
-        fits = native.is_tree(place) and _shapes(Tensor(place)) == _shapes(trees[rank])
+        fits = walk.is_tree(place) and same_shapes(place, trees[rank])
         tree_list[rank] = Tensor.copy_(place, trees[rank]) if fits else trees[rank]
     return trees if tree_list is None else tree_list
-
-
-def _shapes(tree: Tensor) -> dict[Any, Any]:
-    leaves, structure = native.flatten(tree)
-    shapes = [
-        [item.shape for item in x] if isinstance(x, NestedTensor) else getattr(x, "shape", None)
-        for x in leaves
-    ]
-    return dict(zip(structure.paths(), shapes))
 
 
 @torch.no_grad()
@@ -128,11 +124,10 @@ def scatter(
             sources = [_bytes(parcel.buffer(theirs[number])) for theirs in buckets]
             dist.scatter(_bytes(buffer), sources or None, src, group)
 
-        parcel.exchange(scatter_bucket, receive=True)
+        mine: list[Any] = [[]]
         if parcel.objects:
-            mine: list[Any] = [None]
             dist.scatter_object_list(mine, [part.values() for part in parts] or None, src, group)
-            parcel.set_values(mine[0])
+        parcel.receive(scatter_bucket, mine[0])
     return tree
 
 
@@ -168,9 +163,9 @@ def send(tree: Any, dst: int, group: Any = None, tag: int = 0) -> None:
     parcel = Parcel(tree, group, receives=False)
     with parcel.on_own_device():
         _shake_hands(parcel, dst, group, tag, sends=True)
-        parcel.exchange(lambda _, buffer: dist.send(_bytes(buffer), dst, group, tag), False)
         if parcel.objects:
             dist.send_object_list(parcel.values(), dst, group)
+        parcel.exchange(lambda _, buffer: dist.send(_bytes(buffer), dst, group, tag), False)
 
 
 @torch.no_grad()
@@ -181,11 +176,10 @@ def recv(tree: Any, src: int | None = None, group: Any = None, tag: int = 0) -> 
     parcel = Parcel(tree, group, receives=True)
     with parcel.on_own_device():
         peer = _shake_hands(parcel, src, group, tag, sends=False)
-        parcel.exchange(lambda _, buffer: dist.recv(_bytes(buffer), peer, group, tag), True)
-        if parcel.objects:
-            values = parcel.values()
+        values = parcel.values()
+        if values:
             dist.recv_object_list(values, peer, group)
-            parcel.set_values(values)
+        parcel.receive(lambda _, buffer: dist.recv(_bytes(buffer), peer, group, tag), values)
     return tree
 
 

@@ -9,8 +9,8 @@ from typing import Any
 
 from torch.utils._pytree import GetAttrKey, MappingKey, SequenceKey, keystr
 
-from ._core import containers
-from ._core.specs import (
+from ._walk import containers
+from ._walk.specs import (
     LeafSpec,
     TreeSpec,
     broadcast_to_and_flatten,
@@ -129,7 +129,7 @@ def register_pytree_node(
     def rebuild(_: type, children: list[Any], context: Any) -> Any:
         return unflatten_fn(children, context)
 
-    containers.register(cls, containers.Container(take, rebuild, is_registered=True))
+    containers.register(cls, take, rebuild)
 
 
 def register_dataclass(cls: type, *, field_names: Sequence[str] | None = None) -> type:
@@ -149,5 +149,5 @@ def register_dataclass(cls: type, *, field_names: Sequence[str] | None = None) -
     def rebuild(_: type, children: dict[str, Any], context: Any) -> Any:
         return containers.rebuild_dataclass(cls, {**children, **dict(zip(carried, context))})
 
-    containers.register(cls, containers.Container(take, rebuild, is_registered=True))
+    containers.register(cls, take, rebuild)
     return cls

@@ -1,6 +1,6 @@
 from libcpp.vector cimport vector
 
-from treetensor_cy._core.call cimport Call
+from treetensor_cy._walk.call cimport Call
 
 
 cdef bint find_shared(Call call, bint same_place_is_safe, vector[char]& shared) except -1

@@ -1,4 +1,4 @@
-"""Before a write: which leaves need the facade's full checks.
+"""Before a write: which leaves need the full checks in Python.
 
 The first operand is the destination. Nothing is decided here; a position is only ever
 cleared when it plainly has no hazard.
@@ -7,7 +7,7 @@ cleared when it plainly has no hazard.
 from libc.stdint cimport int64_t, uint64_t
 from libcpp.algorithm cimport find, sort
 
-from treetensor_cy._core.kinds cimport ARRAY, TENSOR, kind_of
+from treetensor_cy._walk.tags cimport ARRAY, TENSOR, tag_of
 from treetensor_cy._kernels.descriptor cimport FROM_NUMBER, FROM_PACK, FROM_TENSOR, Leaf
 from treetensor_cy._kernels.leaf cimport describe, locate
 from treetensor_cy._kernels.torch_state cimport Mode
@@ -32,10 +32,10 @@ cdef bint add_span(
 ) except -1:
     """False if `obj` has memory that cannot be located."""
     cdef Leaf leaf
-    cdef int kind, dim
+    cdef int tag, dim
     if not locate(obj, &leaf):
-        kind = kind_of(call.structure.rules, obj)
-        return kind != TENSOR and kind != ARRAY
+        tag = tag_of(call.structure.rules, obj)
+        return tag != TENSOR and tag != ARRAY
     if leaf.numel == 0 or leaf.origin == FROM_PACK or leaf.data == <char*>leaf.scratch:
         return True
     cdef size_t start = <size_t>leaf.data
@@ -54,16 +54,16 @@ cdef bint find_shared(Call call, bint same_place_is_safe, vector[char]& shared) 
     cdef Py_ssize_t k
     cdef vector[Span] spans
     cdef bint located = True, written, harmless, found = False
-    spans.reserve(count * len(call.columns))
-    for k in range(len(call.columns)):
+    spans.reserve(count * len(call.leaves))
+    for k in range(len(call.leaves)):
         for i in range(count):
             if call.pending[i]:
-                located &= add_span(call, (<list>call.columns[k])[i], i, k == 0, spans)
+                located &= add_span(call, (<list>call.leaves[k])[i], i, k == 0, spans)
     for value in call.values:
         if type(value) is list or type(value) is tuple:
             for item in value:
                 located &= add_span(call, item, -1, False, spans)
-        elif ARRAY <= kind_of(call.structure.rules, value) <= TENSOR:
+        elif ARRAY <= tag_of(call.structure.rules, value) <= TENSOR:
             located &= add_span(call, value, -1, False, spans)
     shared.assign(count, not located)
     if not located:
@@ -90,9 +90,9 @@ cdef bint find_shared(Call call, bint same_place_is_safe, vector[char]& shared) 
 
 cdef bint is_self_operand(Call call, Span& left, Span& right) except -1:
     """As in `t.mul_(t)`."""
-    if left.position != right.position or left.position < 0 or len(call.columns) != 2:
+    if left.position != right.position or left.position < 0 or len(call.leaves) != 2:
         return False
-    return (<list>call.columns[0])[left.position] is (<list>call.columns[1])[left.position]
+    return (<list>call.leaves[0])[left.position] is (<list>call.leaves[1])[left.position]
 
 
 def shared_positions(Call call not None, bint same_place_is_safe):
@@ -151,7 +151,7 @@ cpdef list doubtful_positions(Call call, bint others_go_first):
     """
     cdef Leaf target, source
     cdef size_t i
-    cdef Py_ssize_t k, operands = len(call.columns)
+    cdef Py_ssize_t k, operands = len(call.leaves)
     cdef uint64_t signature
     cdef bint clear
     cdef Mode mode = Mode(is_grad_enabled(), is_inference_mode_enabled())
@@ -159,20 +159,21 @@ cpdef list doubtful_positions(Call call, bint others_go_first):
     cdef vector[uint64_t] signatures
     cdef vector[size_t] examples
     cdef list extras = [
-        value for value in call.values if kind_of(call.structure.rules, value) == TENSOR
+        value for value in call.values if tag_of(call.structure.rules, value) == TENSOR
     ]
     for i in range(call.pending.size()):
         if not call.pending[i]:
             continue
-        destination = (<list>call.columns[0])[i]
+        destination = (<list>call.leaves[0])[i]
         clear = operands <= 4
         if not describe(destination, &target, &mode) or target.frozen or not target.dense:
             clear = clear and locate(destination, &target)
             clear = clear and not may_be_refused(destination, &target, &mode)
         signature = type_code(&target) if clear else 0
         for k in range(1, operands + len(extras)):
-            operand = (<list>call.columns[k])[i] if k < operands else extras[k - operands]
+            operand = (<list>call.leaves[k])[i] if k < operands else extras[k - operands]
             clear = clear and locate(operand, &source) and broadcasts_to(&source, &target)
+            clear = clear and (not call.leading or source.ndim in (0, target.ndim))
             if clear and records_grad(operand, &source, &mode):
                 clear = target.origin == FROM_TENSOR and destination._base is None
             if clear and k < operands:

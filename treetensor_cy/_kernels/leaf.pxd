@@ -1,6 +1,6 @@
 from libc.stdint cimport int64_t
 
-from treetensor_cy._core.structure cimport StandIn
+from treetensor_cy._walk.structure cimport StandIn
 from treetensor_cy._kernels.descriptor cimport MAX_DIMS, UNKNOWN, DType, Leaf, Origin
 from treetensor_cy._kernels.torch_state cimport Mode
 
@@ -18,6 +18,7 @@ cdef bint describe_data(obj, Leaf* leaf, Mode* mode) except -1
 cdef bint locate(obj, Leaf* leaf) except -1
 
 cdef bint can_write(obj, Leaf* leaf) noexcept
+cdef void* storage_of(obj) noexcept
 cdef DType dtype_of(torch_dtype) except? UNKNOWN
 cdef object torch_dtype_of(DType dtype)
 cdef bint is_plain_type(obj) noexcept
@@ -38,3 +39,8 @@ cdef inline int64_t row_stride(Leaf* leaf) noexcept nogil:
     if leaf.dense:
         return leaf.numel // leaf.shape[0] * leaf.itemsize
     return leaf.strides[0] * leaf.stride_unit
+
+
+cdef inline bint is_small_block(Leaf* leaf) noexcept nogil:
+    """Whether one `memcpy` clones it sooner than torch's threads would."""
+    return leaf.dense and leaf.numel * leaf.itemsize <= 1 << 16

@@ -179,6 +179,13 @@ cdef bint can_write(obj, Leaf* leaf) noexcept:
     return storage[fields.deleter] != fields.lazy_deleter
 
 
+cdef void* storage_of(obj) noexcept:
+    """Equal for plain tensors that share their memory; NULL for any other object."""
+    if access.table == NULL or not is_plain_type(obj):
+        return NULL
+    return <void*>impl_of(<PyObject*>obj)[fields.storage]
+
+
 cdef bint describe_data(obj, Leaf* leaf, Mode* mode) except -1:
     """Accepts also an array or a number. A Python float is described as float64."""
     return describe(obj, leaf, mode) or read_array(obj, leaf) or read_number(obj, leaf)

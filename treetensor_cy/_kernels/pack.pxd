@@ -1,7 +1,7 @@
 from libc.stdint cimport int64_t
 from libcpp.vector cimport vector
 
-from treetensor_cy._core.structure cimport Packed, Structure
+from treetensor_cy._walk.structure cimport Packed, Structure
 from treetensor_cy._kernels.descriptor cimport MAX_DIMS, Leaf
 
 

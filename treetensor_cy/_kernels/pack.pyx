@@ -7,7 +7,7 @@ copies each leaf into a tensor of its own.
 cimport cython
 from libc.string cimport memcmp, memcpy
 
-from treetensor_cy._core.node cimport new_packed_node
+from treetensor_cy._walk.node cimport new_packed_node
 from treetensor_cy._kernels.descriptor cimport FROM_PACK
 from treetensor_cy._kernels.leaf cimport Slot, copy_of
 

@@ -1,15 +1,13 @@
-"""Stack, cat, gather and clone as checked copies.
+"""Stack, cat, gather and split."""
 
-Each kernel settles the positions that it can and leaves the rest pending, so torch itself
-handles them and raises its own errors.
-"""
-
+cimport cython
 from libc.stdint cimport int64_t
 from libc.string cimport memcpy
 from libcpp.vector cimport vector
 
-from treetensor_cy._core.call cimport Call
-from treetensor_cy._core.structure cimport Structure, new_structure
+from treetensor_cy._walk.call cimport Call
+from treetensor_cy._walk.tags cimport ARRAY
+from treetensor_cy._walk.structure cimport Structure, new_structure
 from treetensor_cy._kernels.copying cimport copy_bytes, is_readable, read_all
 from treetensor_cy._kernels.descriptor cimport (
     FLOAT32,
@@ -24,11 +22,13 @@ from treetensor_cy._kernels.descriptor cimport (
     DType,
     Leaf,
 )
+from treetensor_cy._kernels.kernel cimport Kernel
 from treetensor_cy._kernels.leaf cimport (
     copy_of,
     describe,
     describe_data,
     dtype_of,
+    is_small_block,
     new_tensor,
     row_stride,
 )
@@ -37,12 +37,11 @@ from treetensor_cy._kernels.torch_state cimport Mode, read_mode
 
 import torch
 
-from treetensor_cy._core import containers
+from treetensor_cy._walk import containers
 
 
 # Larger outputs go to torch's kernels, which use its threads.
 cdef int64_t MAX_COPY_BYTES = 1 << 19
-cdef int64_t MAX_CLONE_BYTES = 1 << 16
 cdef object get_default_dtype = torch.get_default_dtype
 
 
@@ -113,24 +112,38 @@ cdef object join_leaves(Leaf* leaves, Py_ssize_t count, int64_t dim, bint stacki
     return result
 
 
-def join(Call call not None, int dim, bint stacking, bint as_numpy=False):
+@cython.final
+cdef class Join(Kernel):
     """Stack or concatenate the call's operands, which may hold arrays and numbers."""
-    cdef Mode mode
-    if not read_mode(&mode):
-        return
-    cdef Py_ssize_t count = len(call.columns), k
-    cdef size_t i
-    cdef vector[Leaf] leaves
-    cdef DType floats = FLOAT64 if as_numpy else dtype_of(get_default_dtype())
-    leaves.resize(count)
-    for i in range(call.pending.size()):
-        for k in range(count):
-            if not describe_sample((<list>call.columns[k])[i], &leaves[k], &mode, floats):
-                break
-        else:
-            result = join_leaves(leaves.data(), count, dim, stacking)
-            if result is not None:
-                call.finish(i, result)
+
+    cdef bint stacking
+
+    def __init__(self, bint stacking):
+        self.reads_packs, self.stacking = True, stacking
+
+    cdef int run(self, Call call, family, Mode* mode) except -1:
+        cdef Py_ssize_t count = len(call.leaves), k
+        dim = call.values[1] if len(call.values) == 2 else 0
+        if len(call.values) > 2 or type(dim) is not int or not -MAX_DIMS <= dim <= MAX_DIMS:
+            return 0
+        if call.keywords not in (None, ("dim",), ("axis",)) or call.places[0].item < 0:
+            return 0
+        if count != len(call.values[0]):
+            return 0
+        cdef bint as_numpy = call.binding.data_tag == ARRAY
+        cdef DType floats = FLOAT64 if as_numpy else dtype_of(get_default_dtype())
+        cdef vector[Leaf] leaves
+        cdef size_t i
+        leaves.resize(count)
+        for i in range(call.pending.size()):
+            for k in range(count):
+                if not describe_sample((<list>call.leaves[k])[i], &leaves[k], mode, floats):
+                    break
+            else:
+                result = join_leaves(leaves.data(), count, dim, self.stacking)
+                if result is not None:
+                    call.settle(i, result.numpy() if as_numpy else result)
+        return 0
 
 
 def cat_items(list items not None):
@@ -200,27 +213,44 @@ cdef bint suits_index_select(Leaf* leaf, Selection selection) except -1:
     return row_size * selection.rows.size() > MAX_COPY_BYTES
 
 
-def gather(Call call not None, index):
+cdef bint is_basic_index(index) except -1:
+    if type(index) is not tuple:
+        return type(index) is int or type(index) is slice or index is None or index is Ellipsis
+    for part in <tuple>index:
+        if type(part) is tuple or not is_basic_index(part):
+            return False
+    return True
+
+
+@cython.final
+cdef class Gather(Kernel):
     """`leaf[index]` for an index that copies rows."""
-    cdef Mode mode
-    cdef Leaf leaf
-    cdef size_t i
-    if not read_mode(&mode):
-        return
-    cdef Selection selection = select_rows(index, &mode)
-    if selection is None or selection.shape.empty():
-        return
-    cdef list leaves = call.columns[0]
-    for i in range(call.pending.size()):
-        tensor = leaves[i]
-        if not describe(tensor, &leaf, &mode) or not leaf.dense_rows or not selection.fits(&leaf):
-            continue
-        if leaf.ndim + selection.shape.size() > MAX_DIMS:
-            continue
-        if suits_index_select(&leaf, selection):
-            call.finish(i, gather_large(tensor, &leaf, index, selection))
-        else:
-            call.finish(i, gather_leaf(&leaf, selection))
+
+    def __init__(self):
+        self.reads_packs = True
+
+    cdef int run(self, Call call, family, Mode* mode) except -1:
+        cdef Leaf leaf
+        cdef size_t i
+        index = call.values[1]
+        if is_basic_index(index):
+            call.is_vouched_for = True
+            return 0
+        cdef Selection selection = select_rows(index, mode)
+        if selection is None or selection.shape.empty():
+            return 0
+        cdef list leaves = call.leaves[0]
+        for i in range(call.pending.size()):
+            tensor = leaves[i]
+            if not describe(tensor, &leaf, mode) or not leaf.dense_rows:
+                continue
+            if not selection.fits(&leaf) or leaf.ndim + selection.shape.size() > MAX_DIMS:
+                continue
+            if suits_index_select(&leaf, selection):
+                call.settle(i, gather_large(tensor, &leaf, index, selection))
+            else:
+                call.settle(i, gather_leaf(&leaf, selection))
+        return 0
 
 
 def copy_tree(data, family):
@@ -240,36 +270,21 @@ def copy_tree(data, family):
     return structure.build(leaves, family)
 
 
-cdef inline bint is_small_block(Leaf* leaf) noexcept:
-    return leaf.dense and leaf.numel * leaf.itemsize <= MAX_CLONE_BYTES
+@cython.final
+cdef class Split(Kernel):
+    """Gives torch the sizes of the pieces, with which it makes the same views in half the time."""
 
-
-def clone(Call call not None):
-    cdef Mode mode
-    cdef Leaf leaf
-    cdef size_t i
-    cdef list leaves = call.columns[0]
-    if not read_mode(&mode):
-        return
-    for i in range(call.pending.size()):
-        if describe(leaves[i], &leaf, &mode) and is_small_block(&leaf):
-            call.finish(i, copy_of(&leaf))
-
-
-def common_length(Call call not None):
-    """The first dimension if all pending leaves are plain tensors that agree on it, else 0."""
-    cdef Mode mode
-    cdef Leaf leaf
-    cdef int64_t length = 0
-    cdef size_t i
-    if not read_mode(&mode):
-        return 0
-    mode.grad = False
-    for i in range(call.pending.size()):
-        tensor = call.results[i]
-        if not call.pending[i]:
-            continue
-        if not describe(tensor, &leaf, &mode) or leaf.ndim == 0 or length not in (0, leaf.shape[0]):
+    cdef int run(self, Call call, family, Mode* mode) except -1:
+        cdef Leaf leaf
+        cdef size_t i
+        cdef Mode without_grad = Mode(False, mode.inference)
+        size = call.values[1] if len(call.values) == 2 and call.keywords is None else 0
+        if type(size) is not int or size <= 0:
             return 0
-        length = leaf.shape[0]
-    return length
+        for i in range(call.pending.size()):
+            tensor = call.results[i]
+            if describe(tensor, &leaf, &without_grad) and leaf.ndim > 0:
+                whole, rest = divmod(<object>leaf.shape[0], size)
+                call.settle(i, tensor.split_with_sizes([size] * whole + [rest] * (rest > 0)))
+                call.results_are_data = False
+        return 0

@@ -1,5 +1,4 @@
-from typing import Any
+from .kernel import Kernel
 
-import torch
-
-def reduce_floats(name: str, tree: Any) -> torch.Tensor | None: ...
+class JoinSmall(Kernel):
+    def __init__(self, name: str | None = None, pairs: bool = False) -> None: ...

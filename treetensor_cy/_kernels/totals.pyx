@@ -1,28 +1,23 @@
-"""`sum`, `mean` and the 2-`norm` of a tree of plain CPU floats, the commonest reductions.
+"""Whole-tree reductions and comparisons: the small leaves are joined, to be read as one."""
 
-torch reduces each buffer or large leaf; only the few partial results are combined here.
-"""
-
+cimport cython
 from libc.math cimport hypot
 from libc.stdint cimport int64_t
 
-from treetensor_cy._core.call cimport Call, bind_call
-from treetensor_cy._core.kinds cimport TENSOR, Rules
+from treetensor_cy._walk.call cimport Call
 from treetensor_cy._kernels.descriptor cimport FLOAT32, FLOAT64, UNKNOWN, DType, Leaf
+from treetensor_cy._kernels.kernel cimport Kernel
 from treetensor_cy._kernels.leaf cimport describe, locate, new_tensor
-from treetensor_cy._kernels.torch_state cimport Mode, read_mode
+from treetensor_cy._kernels.packing cimport join_small
+from treetensor_cy._kernels.torch_state cimport Mode
 
 import torch
-
-from treetensor_cy._core import containers
-from treetensor_cy._kernels import packing
 
 
 # torch sums in a cascade, so widening first is worth it only while it is nearly free.
 cdef int64_t MAX_WIDENED_NUMEL = 128
 
-cdef Rules RULES = containers.TREE_RULES
-cdef object coalesce = packing.coalesce, vector_norm = torch.linalg.vector_norm
+cdef object vector_norm = torch.linalg.vector_norm
 cdef object torch_sum = torch.sum, float64 = torch.float64
 
 
@@ -39,26 +34,48 @@ cdef double partial_of(piece, bint is_norm, bint widen) except? -1:
     return (<float*>leaf.data)[0] if leaf.dtype == FLOAT32 else (<double*>leaf.data)[0]
 
 
-def reduce_floats(str name, tree):
-    """None unless every leaf is a plain tensor of one dtype, float32 or float64."""
-    cdef Call call = bind_call((tree,), None, True, TENSOR, RULES)
-    cdef Mode mode
+@cython.final
+cdef class JoinSmall(Kernel):
+    """With a `name` (sum, mean or norm) it also reduces a tree of plain CPU floats itself."""
+
+    cdef str name
+    cdef bint pairs
+
+    def __init__(self, str name=None, bint pairs=False):
+        self.reads_packs, self.name, self.pairs = True, name, pairs
+
+    cdef int run(self, Call call, family, Mode* mode) except -1:
+        cdef int64_t count = 0
+        cdef DType dtype = UNKNOWN
+        if len(call.leaves) != 1 + self.pairs:
+            return 0
+        if self.name is not None and len(call.values) == 1:
+            dtype = common_dtype(call, mode, &count)
+        if call.pending.size() > 1 + 2 * self.pairs:
+            call.joined = join_small(call, mode, self.pairs)
+        if dtype == FLOAT32 or dtype == FLOAT64:
+            call.answer = reduce_floats(self.name, call, dtype, count)
+        return 0
+
+
+cdef DType common_dtype(Call call, Mode* mode, int64_t* count) except? UNKNOWN:
     cdef Leaf leaf
     cdef DType dtype = UNKNOWN
-    cdef int64_t count = 0
-    cdef size_t i, leaves = call.pending.size()
-    if not read_mode(&mode):
-        return None
-    for tensor in call.results:
-        if not describe(tensor, &leaf, &mode) or dtype not in (UNKNOWN, leaf.dtype):
-            return None
-        dtype = leaf.dtype
-        count += leaf.numel
-    if dtype != FLOAT32 and dtype != FLOAT64:
-        return None
+    cdef size_t i
+    for i in range(call.pending.size()):
+        if call.pending[i]:
+            if not describe(call.results[i], &leaf, mode) or dtype not in (UNKNOWN, leaf.dtype):
+                return UNKNOWN
+            dtype = leaf.dtype
+            count[0] += leaf.numel
+    return dtype
 
-    pieces = [buffers[0] for buffers in coalesce(call)] if leaves > 1 else []
+
+cdef object reduce_floats(str name, Call call, DType dtype, int64_t count):
+    """torch reduces each buffer or large leaf; only the few partial results are combined here."""
+    cdef size_t i, leaves = call.pending.size()
     call.open_pending()
+    pieces = [buffers[0] for buffers in call.joined]
     pieces += [call.results[i] for i in range(leaves) if call.pending[i]]
     cdef bint is_norm = name == "norm"
     cdef double total = 0, partial

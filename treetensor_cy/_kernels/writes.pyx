@@ -7,8 +7,10 @@ from libc.stdint cimport int64_t
 from libc.string cimport memcpy
 from libcpp.vector cimport vector
 
-from treetensor_cy._core.call cimport Call, bind_call
-from treetensor_cy._core.kinds cimport TENSOR, Rules
+from treetensor_cy._walk.call cimport Binding, Call, Planned, bind_call
+from treetensor_cy._walk.tags cimport TENSOR, Rules
+from treetensor_cy._kernels.foreach cimport copy_all
+from treetensor_cy._kernels.kernel cimport Kernel
 from treetensor_cy._kernels.hazards cimport find_shared
 from treetensor_cy._kernels.copying cimport (
     MAX_STRIDED_NUMEL,
@@ -18,13 +20,19 @@ from treetensor_cy._kernels.copying cimport (
     read_all,
 )
 from treetensor_cy._kernels.descriptor cimport FLOAT32, FLOAT64, FROM_NUMBER, FROM_TENSOR, Leaf
-from treetensor_cy._kernels.leaf cimport can_write, describe_data, row_stride, same_shape
+from treetensor_cy._kernels.leaf cimport (
+    can_write,
+    describe_data,
+    locate,
+    row_stride,
+    same_shape,
+)
 from treetensor_cy._kernels.selection cimport Selection, select_rows, select_slice
 from treetensor_cy._kernels.torch_state cimport Mode, read_mode
 
 import torch
 
-from treetensor_cy._core import containers
+from treetensor_cy._walk import containers
 
 
 # A larger write goes to torch if that has threads to spend on it.
@@ -99,65 +107,93 @@ cdef void copy_rows(Copy* copy, Selection selection) noexcept:
 
 
 @cython.final
-cdef class RowWrite:
-    """The part of a write that cannot fail. The call's other positions stay pending."""
-
+cdef class RowCopies(Planned):
     cdef Selection selection
     cdef vector[Copy] copies
-    cdef readonly bint is_complete
-    cdef size_t planned
+    cdef size_t count
     cdef list targets  # the tensors whose version to bump
-    cdef list sources  # with the destinations: keeps their memory alive
+    cdef list alive    # keeps the memory of sources and destinations
 
-    def __cinit__(self, Call call not None, index):
-        cdef Mode mode
-        cdef vector[char] shared
-        cdef size_t i, planned = 0
-        cdef Copy* copy
-        cdef list targets = call.columns[0], sources = call.columns[len(call.columns) - 1]
-        self.targets, self.sources = [], sources + targets
-        if len(call.columns) != 2 or not read_mode(&mode):
-            return
-        if type(index) is not slice:
-            self.selection = select_rows(index, &mode)
-            if self.selection is None:
-                return
-        find_shared(call, False, shared)
-        # Sized once: a number's Leaf points into itself.
-        self.copies.resize(call.pending.size())
-        for i in range(call.pending.size()):
-            copy = &self.copies[planned]
-            if shared[i] or not describe_data(targets[i], &copy.target, &mode):
-                continue
-            if copy.target.ndim == 0 or not can_write(targets[i], &copy.target):
-                continue
-            if not describe_data(sources[i], &copy.source, &mode):
-                continue
-            if self.selection is None:
-                self.selection = select_slice(index, copy.target.shape[0])
-            if self.selection is not None and can_copy(copy, self.selection):
-                planned += 1
-                self.planned = planned
-                if copy.target.origin == FROM_TENSOR:
-                    self.targets.append(targets[i])
-                call.finish(i, targets[i])
-        self.is_complete = planned == call.pending.size()
-
-    cpdef commit(self):
+    cdef int commit(self) except -1:
         cdef size_t i
-        for i in range(self.planned):
+        for i in range(self.count):
             copy_rows(&self.copies[i], self.selection)
         if self.targets:
             increment_version(self.targets)
+        return 0
 
 
-def start_write(tree, index, value):
-    """Make the write and return None if it is nothing but row copies.
+cdef RowCopies plan_copies(Call call, index, Mode* mode):
+    """The part of a write that cannot fail. The call's other positions stay pending."""
+    cdef RowCopies plan = RowCopies.__new__(RowCopies)
+    cdef vector[char] shared
+    cdef size_t i
+    cdef Copy* copy
+    cdef list targets = call.leaves[0], sources = call.leaves[1]
+    plan.targets, plan.alive = [], sources + targets
+    if type(index) is not slice:
+        plan.selection = select_rows(index, mode)
+        if plan.selection is None:
+            return None
+    find_shared(call, False, shared)
+    # Sized once: a number's Leaf points into itself.
+    plan.copies.resize(call.pending.size())
+    for i in range(call.pending.size()):
+        copy = &plan.copies[plan.count]
+        if shared[i] or not describe_data(targets[i], &copy.target, mode):
+            continue
+        if copy.target.ndim == 0 or not can_write(targets[i], &copy.target):
+            continue
+        if not describe_data(sources[i], &copy.source, mode):
+            continue
+        if plan.selection is None:
+            plan.selection = select_slice(index, copy.target.shape[0])
+        if plan.selection is not None and can_copy(copy, plan.selection):
+            plan.count += 1
+            if copy.target.origin == FROM_TENSOR:
+                plan.targets.append(targets[i])
+            call.settle(i, targets[i])
+    return plan if plan.count else None
 
-    Otherwise nothing is written yet, and the result is the call with its `RowWrite` or None.
-    """
-    cdef Call call = bind_call((tree, index, value), None, False, TENSOR, RULES)
-    if len(call.operands) != 2 or call.operands[1] is not value or call.grown:
-        return call, None
-    cdef RowWrite planned = RowWrite(call, index)
-    return planned.commit() if planned.is_complete else (call, planned)
+
+cdef bint copy_into_views(Call call, index, Mode* mode) except -1:
+    """Rows that are not plain CPU memory, as on a GPU: one foreach kernel per dtype."""
+    cdef Leaf leaf
+    cdef list targets = call.leaves[0]
+    for target in targets:
+        if not locate(target, &leaf) or leaf.origin != FROM_TENSOR or leaf.ndim == 0:
+            return False
+        if type(index) is int and not -leaf.shape[0] <= index < leaf.shape[0]:
+            return False
+        if mode.grad and target.requires_grad:
+            return False
+    views = call.structure.build([target[index] for target in targets], dict)
+    return copy_all(bind_call((views, call.operands[1]), None, call.binding, RULES), mode)
+
+
+@cython.final
+cdef class RowWrite(Kernel):
+    cdef int run(self, Call call, family, Mode* mode) except -1:
+        cdef size_t i
+        index = call.values[1]
+        if len(call.operands) != 2 or call.places[1].argument != 2 or call.places[1].item >= 0:
+            return 0
+        if call.was_spread:
+            return 0
+        call.planned = plan_copies(call, index, mode)
+        if call.planned is not None or call.labels or call.irregular:
+            return 0
+        if (type(index) is int or type(index) is slice) and copy_into_views(call, index, mode):
+            for i in range(call.pending.size()):
+                call.pending[i] = 0
+        return 0
+
+
+def scatter_rows(target, index, source):
+    """`target[index] = source` if that is nothing but row copies; else nothing, and False."""
+    cdef Mode mode
+    if not read_mode(&mode):
+        return False
+    call = bind_call(({"": target}, {"": source}), None, Binding(TENSOR, False, True), RULES)
+    cdef RowCopies plan = plan_copies(call, index, &mode)
+    return plan is not None and plan.commit() == 0

@@ -2,7 +2,7 @@
 
 import torch
 
-from .._facade.namespace import mirror
+from .._tree.namespace import mirror
 from . import functional
 
 __all__ = ["functional"]

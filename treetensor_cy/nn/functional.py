@@ -2,6 +2,6 @@
 
 import torch
 
-from .._facade.namespace import mirror
+from .._tree.namespace import mirror
 
 __getattr__, __dir__ = mirror(globals(), [torch.nn.functional])

@@ -2,10 +2,10 @@
 
 import numpy as _np
 
-from .._facade.namespace import mirror as _mirror
-from ._operations import is_array_function as _is_array_function
-from ._operations import wrap_function as _wrap_function
+from .._tree.namespace import mirror as _mirror
 from ._tree import array, asarray, ndarray
+from ._tree import is_array_function as _is_array_function
+from ._tree import wrap_function as _wrap_function
 
 __all__ = ["array", "asarray", "ndarray"]
 __getattr__, __dir__ = _mirror(globals(), [_np], _wrap_function, _is_array_function)

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
 import torch
 
-from .._core.containers import NUMBER, TensorLike, leaf_kind
-from .._facade import native
-from .._facade.classes import Tensor
-from .._facade.column import Column
-from .._facade.convert import NUMERIC_KINDS, holds_only_numbers
-from .._facade.engine import Engine
-from .._facade.tree import Tree, yield_to_keys
+from .._leaves.column import Column
+from .._leaves.convert import NUMERIC_KINDS, holds_only_numbers
+from .._table.declarations import TABLE, declaration_of
+from .._table.operation import Action, Args, Function, Kwargs, Library, Operation
+from .._tree.base import yield_to_keys
+from .._tree.batches import Batch
+from .._tree.members import function_for, mirrors
+from .._tree.tensor import Tensor
+from .._tree.values import Object, Size
+from .._walk import walk
+from .._walk.containers import ARRAY, NUMBER, TensorLike, leaf_tag
 
 
 def to_array(value: Any, dtype: Any = None, copy: bool = False, force: bool = False) -> Any:
@@ -25,50 +30,87 @@ def to_array(value: Any, dtype: Any = None, copy: bool = False, force: bool = Fa
     if isinstance(value, np.ndarray) and value.dtype.kind not in NUMERIC_KINDS:
         return Column(value) if value.ndim else value[()]
     is_sequence = isinstance(value, (list, tuple))
-    if isinstance(value, np.ndarray) or leaf_kind(type(value)) == NUMBER:
+    if isinstance(value, np.ndarray) or leaf_tag(type(value)) == NUMBER:
         return np.array(value, dtype, subok=True) if copy else np.asanyarray(value, dtype)
     if is_sequence and holds_only_numbers(value):
         return np.array(value, dtype)
     return Column(value) if is_sequence or isinstance(value, Column) and copy else value
 
 
+def _numpy_library(cls: type) -> Library:
+    data_types = (np.ndarray, np.number, np.bool_)
+    return Library(True, ARRAY, data_types, to_array, declaration_of, {}, cls, Size, Object)
+
+
+def _method(library: Library, name: str, target: Any) -> Operation:
+    is_operator = callable(target) and getattr(target, "__module__", None) == "_operator"
+    if is_operator and name not in ("matmul", "__getitem__", "__setitem__"):
+        name = "ufunc_" if name.endswith("_") else "ufunc"
+    return Operation(f"ndarray/{name}", target, library)
+
+
+# `copy` copies the arrays, as numpy's does.
+@mirrors(np.ndarray, _numpy_library, _method, {}, replaced=["copy"])
 @yield_to_keys
-class ndarray(Tree):
+class ndarray(Batch):
     """A tree of arrays that behaves like one array. It shares the arrays that it is given."""
 
     __slots__ = ()
 
-    @classmethod
-    def _family(cls) -> type[Tree]:
-        return ndarray
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        return _cached_wrapper(ufunc, method)(*inputs, **kwargs)
 
-    @classmethod
-    def _convert(cls, engine: Engine, value: Any) -> Any:
-        return engine.convert(value, ndarray, to_array, None)
-
-    __bool__ = Tensor.__bool__
+    def __array_function__(self, function: Any, types: Any, args: Args, kwargs: Kwargs) -> Any:
+        if not walk.has_tree(args, kwargs):
+            return NotImplemented
+        return _cached_wrapper(function)(*args, **kwargs)
 
     def tensor(self, dtype: Any = None, device: Any = None) -> Tensor:
         """A tree of tensors over the same memory, where torch can share it."""
         return Tensor(self, dtype, device)
 
 
+@functools.lru_cache(maxsize=4096)
+def _cached_wrapper(function: Any, method: str = "__call__") -> Function:
+    name, module = function.__name__, getattr(function, "__module__", None)
+    if isinstance(function, np.ufunc) and function.signature is None:
+        name = "ufunc" if method == "__call__" else f"ufunc.{method}"
+    elif module not in (None, "numpy") and (module, name) != ("numpy.linalg", "norm"):
+        name = f"{module}.{name}"
+    target = function if method == "__call__" else getattr(function, method)
+    return function_for(Operation(f"np/{name}", target, ndarray._library))
+
+
+def is_array_function(value: Any) -> bool:
+    if isinstance(value, (np.ufunc, type(np.sum))):
+        return True
+    declared = TABLE.get(f"np/{getattr(value, '__name__', '')}")
+    return callable(value) and declared is not None and declared.action == Action.CREATE
+
+
+def wrap_function(function: Any) -> Function:
+    wrapper = _cached_wrapper.__wrapped__(function)
+    for name in ("reduce", "accumulate", "outer", "at") if isinstance(function, np.ufunc) else ():
+        setattr(wrapper, name, getattr(function, name))
+    return wrapper
+
+
 def array(object: Any, dtype: Any = None, **kwargs: Any) -> Any:
     """A tree of copies; a plain array given no tree."""
-    if not native.is_tree(object):
+    if not walk.is_tree(object):
         return np.array(object, dtype, **kwargs)
     copy = kwargs.pop("copy", True)
     if kwargs:
         raise TypeError(f"array() of a tree takes no {', '.join(kwargs)}")
-    return native.convert(object, ndarray, lambda leaf: to_array(leaf, dtype, copy), None)
+    return walk.convert(object, ndarray, lambda leaf: to_array(leaf, dtype, copy), None)
 
 
 def asarray(a: Any, dtype: Any = None, **kwargs: Any) -> Any:
     """A tree that shares the arrays of `a`; a plain array given no tree."""
-    if not native.is_tree(a):
+    if not walk.is_tree(a):
         return np.asarray(a, dtype, **kwargs)
     return array(a, dtype, **{"copy": False, **kwargs})
 
 
 def from_tensors(tree: Any, *, force: bool = False) -> ndarray:
-    return native.convert(tree, ndarray, lambda leaf: to_array(leaf, force=force), None)
+    return walk.convert(tree, ndarray, lambda leaf: to_array(leaf, force=force), None)

@@ -1,0 +1,336 @@
+"""A row stays whole: a call moves or writes all of its fields, or raises and changes nothing."""
+
+import collections
+import multiprocessing
+import signal
+import sys
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils import _pytree
+
+import treetensor_cy as ttorch
+import treetensor_cy.numpy as tnp
+
+from .helpers import assert_same, floats, labelled, run_python, unchanged
+from .test_limits import run_threads
+
+
+def unsorted():
+    return ttorch.Tensor({"x": [3.0, 1, 2], "n": ["three", "one", "two"]})
+
+
+def compiled(function):
+    torch.compiler.reset()
+    return torch.compile(function, backend="eager")
+
+
+@pytest.mark.parametrize(
+    "mix",
+    [
+        lambda t: t.unique(),
+        lambda t: torch.eye(3).flip(0) @ t,
+        lambda t: t.sort(np.int64(0)),
+        lambda t: t.sort(torch.tensor(0)),
+        lambda t: t.cumsum_(0),
+        lambda t: torch.ops.aten.flip.default(t, [0]),
+        lambda t: t.map(lambda x: x[:2]),
+        lambda t: np.sort(t.numpy()),
+        lambda t: t.numpy().sort(),
+        lambda t: np.put(t.numpy(), [0], [1.0]),
+    ],
+)
+def test_what_mixes_rows_is_refused(mix, all_paths):
+    tree = unsorted()
+    with unchanged(tree), pytest.raises(RuntimeError, match="Column at n"):
+        mix(tree)
+
+
+def test_compiled_code_moves_and_refuses_alike():
+    for shift in (torch.fft.fftshift, compiled(torch.fft.fftshift)):
+        assert shift(unsorted()).tolist() == {"x": [2, 3, 1], "n": ["two", "three", "one"]}
+    with pytest.raises(RuntimeError, match="Column at n"):
+        compiled(lambda t: t.sort().values)(unsorted())
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        torch.nn.Linear(4, 2),
+        torch.nn.Conv2d(3, 3, 1),
+        torch.nn.LayerNorm((4, 4)),
+        torch.nn.GroupNorm(1, 3),
+        torch.nn.MaxPool2d(2),
+        torch.nn.Flatten(),
+        torch.nn.Dropout(0.0),
+        lambda x: F.pad(x, (1, 1)) @ torch.ones(6, 2),
+        lambda x: F.interpolate(x, scale_factor=2).softmax(1).mean((2, 3)),
+    ],
+)
+def test_layers_keep_rows(layer):
+    tree = ttorch.Tensor({"x": torch.randn(3, 3, 4, 4), "n": ["a", "b", "c"]})
+    torch.compiler.reset()
+    for run in (layer, torch.compile(lambda t: layer(t), backend="eager", fullgraph=True)):
+        assert_same(run(tree), {"x": layer(tree.x), "n": ["a", "b", "c"]})
+
+
+def test_a_layer_with_two_inputs_keeps_rows():
+    tree, layer = labelled().omit("id"), torch.nn.Bilinear(3, 3, 2)
+    assert_same(layer(tree, tree), {"x": layer(tree.x, tree.x), "meta": tree.meta})
+
+
+def test_a_write_through_a_row_is_refused(all_paths):
+    for tree in (unsorted(), unsorted()[:1].clone()):
+        with unchanged(tree), pytest.raises(ValueError, match="one row of a batch"):
+            tree[0].copy_(unsorted()[2])
+
+
+def test_a_write_through_an_alias_reaches_the_column(all_paths):
+    for alias in (ttorch.Tensor.float, ttorch.Tensor.detach, lambda t: t.map(lambda x: x)):
+        tree = unsorted()
+        alias(tree)[0] = tree[2]
+        assert tree[0].tolist() == {"x": 2, "n": "two"}
+    tree = unsorted()
+    compiled(lambda t: t.detach().float())(tree)[0] = tree[2]
+    assert tree[0].tolist() == {"x": 2, "n": "two"}
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, compiled])
+def test_a_partial_alias_refuses_new_strings_while_its_source_lives(wrap):
+    tree = labelled()
+    partial = wrap(lambda t: t.float())(tree)
+    with unchanged(tree), pytest.raises(RuntimeError, match="only some of its tensors"):
+        partial[0] = labelled(9)[8]
+    orphan = labelled().float()
+    orphan[0] = labelled(9)[8]
+    assert orphan.meta.name[0] == "row8"
+
+
+def test_a_column_that_covers_only_the_first_dimension(all_paths):
+    batch = ttorch.Tensor({"x": torch.zeros(2, 3), "n": ["a", "b"]})
+    for write in (
+        lambda: batch.__setitem__((1, 2), {"x": 1, "n": "new"}),
+        lambda: batch[:, 2].__setitem__(1, {"x": 1, "n": "new"}),
+        lambda: batch.flatten(0, 1).__setitem__(5, {"x": 1, "n": "new"}),
+    ):
+        with unchanged(batch), pytest.raises(RuntimeError, match="part of its rows.*at n"):
+            write()
+    batch[1, 2] = {"x": 1, "n": "b"}
+    batch[0, :] = {"x": 2, "n": "new"}
+    assert batch.tolist() == {"x": [[2, 2, 2], [0, 0, 1]], "n": ["new", "b"]}
+    assert batch.transpose(0, 1).n.tolist() == [["new", "b"]] * 3
+
+
+def test_a_coarser_column_is_written_along_its_own_dimension():
+    grid = ttorch.Tensor({"x": torch.zeros(2, 2), "n": [["a", "b"], ["c", "d"]]})
+    grid[:] = {"x": torch.tensor([[0.0, 0], [1, 1]]), "n": ["zero", "one"]}
+    assert grid.n.tolist() == [["zero", "zero"], ["one", "one"]]
+
+
+def test_a_column_with_features_of_its_own():
+    tree = ttorch.Tensor({"x": torch.arange(6).view(2, 3), "n": [["a", "b"], ["c", "d"]]})
+    assert tree.flip(0).n.tolist() == [["c", "d"], ["a", "b"]] and tree.flip(1).n == tree.n
+    with pytest.raises(RuntimeError, match="Column at n"):
+        tree.sort(0)
+
+
+def test_threads_that_write_distinct_rows_after_a_clone():
+    for _ in range(20):
+        source, rows = labelled(2000), labelled(2004)[2000:].unbind()
+        tree = source.clone()
+        run_threads(*(lambda i=i, t=tree, r=rows: t.__setitem__(i, r[i]) for i in range(4)))
+        assert tree.meta.name[:4] == [f"row{2000 + i}" for i in range(4)]
+        assert source.meta.name[0] == "row0"
+
+
+def write_in_child(tree, reports):
+    try:
+        tree[0] = tree[1]
+    except RuntimeError as error:
+        reports.put(str(error))
+    tree[2] = 7
+    reports.put("done")
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.skipif(sys.platform != "linux", reason="forks")
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_child_cannot_write_strings_beside_shared_tensors(method):
+    tree, context = unsorted().share_memory_(), multiprocessing.get_context(method)
+    reports = context.Queue()
+    child = context.Process(target=write_in_child, args=(tree, reports))
+    child.start()
+    assert "Buffer" in reports.get(timeout=60)
+    child.join()
+    assert tree.tolist() == {"x": [3, 1, 7], "n": ["three", "one", "two"]}
+    tree[0] = tree[1]
+
+
+@pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="no timers")
+def test_an_interrupted_write_is_whole_or_untouched(both_paths):
+    tree, rows, torn = labelled(1), labelled(2).unbind(), 0
+    before = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    try:
+        for attempt in range(1500):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, 1e-5 + attempt * 1e-7)
+                while True:
+                    tree[0] = rows[1]
+                    tree[:].copy_(rows[0])
+            except KeyboardInterrupt:
+                number = tree.id.item()
+                torn += tree.x[0, 0].item() != number or tree.meta.name[0] != f"row{number}"
+    finally:
+        signal.signal(signal.SIGALRM, before)
+    assert torn == 0
+
+
+@pytest.mark.parametrize("name", ["normal_", "uniform_", "exponential_", "log_normal_"])
+def test_random_fills_are_checked_first(name, all_paths):
+    tree = floats()
+    tree.last = torch.ones(2).long()
+    with unchanged(tree), pytest.raises(RuntimeError, match="at last"):
+        getattr(tree, name)()
+
+
+def test_a_ragged_leaf_is_checked_before_its_siblings_are_written(both_paths):
+    tree = ttorch.Tensor({"x": [1.0, 2.0], "tokens": ttorch.NestedTensor([[1], [2, 3]])})
+    with unchanged(tree), pytest.raises(RuntimeError, match="at tokens"):
+        tree *= 0.5
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, compiled])
+def test_different_namedtuples_do_not_pair_by_position(wrap):
+    first, second = (collections.namedtuple("S", fields) for fields in ("h c", "c h"))
+    left, right = (
+        ttorch.Tensor({"s": cls(torch.ones(1), torch.zeros(1))}) for cls in (first, second)
+    )
+    with pytest.raises(KeyError, match="s should be"):
+        wrap(lambda a, b: a - b)(left, right)
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager", "numpy"])
+@pytest.mark.parametrize("tie", [lambda x: x, torch.detach])
+def test_tied_leaves_with_different_operands(backend, tie):
+    def add(tree, other):
+        tree += other
+
+    x = torch.zeros(2)
+    trees = [
+        ttorch.Tensor(d) for d in ({"a": x, "b": tie(x)}, *({"a": 1.0, "b": b} for b in (1.0, 2.0)))
+    ]
+    torch.compiler.reset()
+    if backend == "numpy":
+        trees = [tree.numpy() for tree in trees]
+    else:
+        add = torch.compile(add, backend=backend, fullgraph=True)
+    add(trees[0], trees[1])
+    with pytest.raises(RuntimeError, match="a and b are the same tensor"):
+        add(trees[0], trees[2])
+    assert x.tolist() == [1, 1]
+
+
+def test_numpy_trees_write_by_numpys_rules():
+    tree, expected = tnp.ndarray({"a": np.zeros((2, 2, 2))}), np.zeros((2, 2, 2))
+    value = np.arange(4.0).reshape(2, 2)
+    tree[0, :, [0, 1]] = {"a": value}
+    expected[0, :, [0, 1]] = value
+    assert tree.a.tolist() == expected.tolist()
+
+
+@pytest.mark.parametrize("is_numpy", [False, True])
+@pytest.mark.parametrize(
+    "index",
+    [
+        (slice(None), [1, 0], 0),
+        (slice(None), 0, [1, 0]),
+        (0, slice(None), [1, 0]),
+        ([2, 0], slice(None), [1, 0]),
+        (slice(None), [1, 0], slice(None), [0, 1]),
+        (None, [2, 0], ..., None, 1),
+        np.arange(9).reshape(3, 3) % 2 == 0,
+        np.arange(27).reshape(3, 3, 3) % 4 == 0,
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("rank", [1, 2])
+def test_any_index_keeps_a_column_with_its_rows(is_numpy, index, rank):
+    numbers = np.arange(3**rank).reshape([3] * rank)
+    x = np.broadcast_to(numbers.reshape([3] * rank + [1] * (4 - rank)), [3] * 4).copy()
+    tree = (tnp.ndarray if is_numpy else ttorch.Tensor)({"x": x, "n": numbers.astype(object)})
+    result = tree[index]
+    names = np.array(result.n.tolist() if isinstance(result.n, ttorch.Column) else result.n)
+    assert result.x.shape[: names.ndim] == names.shape
+    assert (np.asarray(result.x).T == names.T).all()
+
+
+class Box:
+    def __init__(self, content, label="a"):
+        self.content, self.label = content, label
+
+
+def test_a_class_registered_with_torch_is_a_node(all_paths):
+    cls = type("TorchBox", (Box,), {})
+    tree = ttorch.Tensor({"box": cls(torch.ones(2))})
+    _pytree.register_pytree_node(cls, lambda b: ([b.content], b.label), lambda c, s: cls(*c, s))
+    assert (tree * 2).box.content.tolist() == [2, 2] and tree.paths() == [("box", 0)]
+    with pytest.raises(KeyError, match="box"):
+        tree + ttorch.Tensor({"box": cls(torch.ones(2), "b")})
+
+
+def test_a_class_registered_with_us_works_under_vmap():
+    cls = type("OurBox", (Box,), {})
+    ttorch.pytree.register_pytree_node(
+        cls, lambda b: ([b.content], b.label), lambda c, s: cls(*c, s)
+    )
+    tree = ttorch.Tensor({"box": cls(torch.ones(2, 3))})
+    assert torch.vmap(lambda row: row.box.content.sum())(tree).tolist() == [3, 3]
+
+
+def test_a_jagged_leaf_beside_a_column(all_paths):
+    items = [torch.full((n + 1, 2), n) for n in range(4)]
+    tree = labelled()
+    tree.jagged = torch.nested.nested_tensor(items, layout=torch.jagged)
+    second = tree.chunk(2)[1]
+    assert second.meta.name == ["row2", "row3"]
+    assert_same(second.jagged.unbind(), items[2:])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="counts kilobytes")
+def test_a_column_costs_its_own_size_only():
+    grown = run_python(
+        """
+        import resource, torch, treetensor_cy as ttorch
+
+        def peak_after(tree):
+            rows = tree.batch_size
+            tree.view(2, rows // 2, -1), tree.transpose(0, 3), tree[..., 0], tree.flip(0, 3)
+            return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+        image = torch.ones(3, 224, 224, dtype=torch.uint8)
+        trees = [{"x": image.repeat(n, 1, 1, 1), "n": ["a"] * n} for n in (2, 360)]
+        before = peak_after(ttorch.Tensor(trees[0]))
+        print(peak_after(ttorch.Tensor(trees[1])) - before)
+        """
+    )
+    assert int(grown) < 90_000  # the flipped images are 54 MB
+
+
+@pytest.mark.parametrize("work", [ttorch.clone, lambda t: t.flip(0), lambda t: t.sum(1)])
+def test_the_work_for_columns_is_linear(work, both_paths):
+    def calls(count):
+        tree = ttorch.Tensor(
+            {str(i): {"x": torch.ones(2, 2), "n": ["a", "b"]} for i in range(count)}
+        )
+        events = []
+        sys.setprofile(lambda *event: events.append(None))
+        try:
+            work(tree)
+        finally:
+            sys.setprofile(None)
+        return len(events)
+
+    calls(1)
+    assert calls(400) < 5 * calls(100)

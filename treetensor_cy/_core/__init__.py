@@ -1,1 +1,0 @@
-"""Storage, the one walk and type dispatch. Knows nothing of what an operation means."""

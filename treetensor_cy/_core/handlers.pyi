@@ -1,6 +1,0 @@
-from collections.abc import Mapping
-from typing import Any
-
-from .kinds import Rules
-
-def dispatch(data: Any, handlers: Mapping[Any, Any], rules: Rules) -> Any: ...

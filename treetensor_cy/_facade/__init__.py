@@ -1,1 +1,0 @@
-"""The tree classes, and the torch namespace mirrored over them."""

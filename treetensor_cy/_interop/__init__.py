@@ -1,0 +1,1 @@
+"""Trees in the rest of a training stack: loaders, modules, transforms and many processes."""

@@ -1,0 +1,80 @@
+"""Trees in and out of a DataLoader."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch.utils.data
+
+from .._tree.batches import batch_size
+from .._tree.tensor import Tensor
+from .._tree.union import stack
+from .._walk import walk
+from .._walk.containers import TensorLike
+from .._walk.specs import tree_leaves
+
+
+class Rows(Sequence):
+    """Some rows of a tree. `collate` gathers them at once; any other collate sees a sequence."""
+
+    def __init__(self, tree: Tensor, indices: list[int]) -> None:
+        self.tree, self.indices = tree, indices
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def __getitem__(self, which: Any) -> Any:
+        if isinstance(which, slice):
+            return [Tensor._index(self.tree, index) for index in self.indices[which]]
+        return Tensor._index(self.tree, self.indices[which])
+
+
+class Dataset(torch.utils.data.Dataset):
+    """The rows of a tree, as a dataset. A batch of them is one gather."""
+
+    def __init__(self, tree: Any) -> None:
+        if not walk.is_tree(tree):
+            raise TypeError(f"a Dataset needs a tree, got {type(tree).__name__}")
+        self.tree = tree if isinstance(tree, Tensor) else Tensor(tree)
+        batch_size(self.tree)  # the leaves must agree on it
+
+    def __len__(self) -> int:
+        return batch_size(self.tree)
+
+    def __getitem__(self, index: Any) -> Any:
+        return Tensor._index(self.tree, index)
+
+    def __getitems__(self, indices: Sequence[Any]) -> Rows:
+        return Rows(self.tree, [int(index) for index in indices])
+
+
+def collate(samples: Sequence[Any], ragged: bool = False) -> Any:
+    """Stack dicts or trees into one tree: a `collate_fn`.
+
+    Arrays and numbers become tensors, and strings a Column. With `ragged`, leaves whose shapes
+    differ become a NestedTensor.
+    """
+    if isinstance(samples, Rows):
+        return Tensor._index(samples.tree, samples.indices)
+    samples = list(samples)
+    if not samples:
+        raise ValueError("cannot collate no samples")
+    options = {"ragged": True} if ragged else {}
+    if all(map(walk.is_tree, samples)):
+        return stack(samples, **options)
+    batch = stack([{"sample": sample} for sample in samples], **options)["sample"]
+    if torch.utils.data.get_worker_info() is not None:
+        _share_loose_tensors(batch)
+    return batch
+
+
+def _share_loose_tensors(batch: Any) -> None:
+    """Now, while running out of shared memory can still be reported. Trees see to their own."""
+    for leaf in tree_leaves(batch, walk.is_tree):
+        if isinstance(leaf, (torch.Tensor, TensorLike)):
+            leaf.share_memory_()  # type: ignore[union-attr]
+
+
+def collate_trees(batch: Sequence[Any], *, collate_fn_map: Any = None) -> Any:
+    return collate(batch)

@@ -1,0 +1,235 @@
+"""A Column's storage. Each function runs without Python code, so threads and signals see it whole.
+
+Row `i` of a Column is `cells[slots[i]]`. An operation moves the integer slots as it moves the
+tensors, and a view shares the cells, so that writing to a slice of a batch reaches the batch.
+The classes are plain Python ones, because torch.compile has to construct them.
+"""
+
+cimport cython
+from cpython.object cimport PyObject
+from libc.stdint cimport int64_t
+
+from treetensor_cy._kernels.descriptor cimport FROM_PACK, Leaf
+from treetensor_cy._kernels.leaf cimport locate, same_shape, storage_of
+from treetensor_cy._walk.node cimport fill, offset_of, slot
+from treetensor_cy._walk.tags cimport COLUMN, Rules, tag_of
+
+import os
+
+import numpy as np
+
+from treetensor_cy._walk import containers
+
+
+cdef extern from "Python.h":
+    object PyType_GenericAlloc(type, Py_ssize_t)
+    Py_ssize_t Py_REFCNT(PyObject*)
+
+cnp.import_array()
+cdef Rules RULES = containers.TREE_RULES
+
+
+@cython.final
+@cython.freelist(8)
+cdef class Sealed:
+    """Hides an array from torch.compile, which would take it for a tensor."""
+
+
+cdef inline Sealed sealed(cnp.ndarray array):
+    cdef Sealed box = Sealed.__new__(Sealed)
+    box.array = array
+    return box
+
+
+class Store:
+    """The cells that a Column and its views share.
+
+    numbers: the slots that it was made with, which name each cell once.
+    is_lent: another store has the same cells, until one of them writes.
+    source:  the store of a tree that shares some of its tensors with this one's, or None.
+    process: the `Process` that made it, or None if it came through a pipe.
+    """
+
+    __slots__ = ("cells", "numbers", "is_lent", "source", "process")
+
+
+class Process:
+    """Stands for one process. Each forked child gets its own."""
+
+    current = None
+
+
+class ColumnBase(containers.PerRow):
+    """`covers_more`: each value also labels data that the tree beside it does not show."""
+
+    __slots__ = ("_store", "_slots", "_shape", "_covers_more")
+
+
+cdef Py_ssize_t CELLS = offset_of(Store, "cells"), IS_LENT = offset_of(Store, "is_lent")
+cdef Py_ssize_t SOURCE = offset_of(Store, "source"), PROCESS = offset_of(Store, "process")
+cdef Py_ssize_t STORE = offset_of(ColumnBase, "_store"), SLOTS = offset_of(ColumnBase, "_slots")
+cdef Py_ssize_t SHAPE = offset_of(ColumnBase, "_shape"), NUMBERS = offset_of(Store, "numbers")
+cdef Py_ssize_t COVERS_MORE = offset_of(ColumnBase, "_covers_more")
+cdef object store_type = Store, column_base = ColumnBase, this_process
+
+
+def _start_process():
+    global this_process
+    this_process = Process.current = Process()
+
+
+_start_process()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_start_process)
+
+
+cdef inline object field(instance, Py_ssize_t offset):
+    if slot(instance, offset)[0] == NULL:
+        raise AttributeError("this Column was not initialised")
+    return <object>slot(instance, offset)[0]
+
+
+cdef inline cnp.ndarray cells_of(store):
+    return (<Sealed?>field(store, CELLS)).array
+
+
+cdef inline cnp.ndarray slots_of(column):
+    return (<Sealed?>field(column, SLOTS)).array
+
+
+cdef inline int check_column(column) except -1:
+    if not isinstance(column, column_base):
+        raise TypeError(f"expected a Column, got {type(column).__name__}")
+    return 0
+
+
+cdef object new_store(Sealed cells, Sealed numbers, bint is_lent):
+    store = PyType_GenericAlloc(store_type, 0)
+    fill(store, CELLS, cells)
+    fill(store, NUMBERS, numbers)
+    fill(store, IS_LENT, is_lent)
+    fill(store, SOURCE, None)
+    fill(store, PROCESS, this_process)
+    return store
+
+
+cdef object fill_column(column, store, Sealed slots, tuple shape, bint covers_more):
+    fill(column, STORE, store)
+    fill(column, SLOTS, slots)
+    fill(column, SHAPE, shape)
+    fill(column, COVERS_MORE, covers_more)
+    return column
+
+
+cdef inline object blank_like(column):
+    return PyType_GenericAlloc(type(column), 0)
+
+
+def take_over(column, cnp.ndarray values not None):
+    """Make `column` the owner of an array of objects."""
+    check_column(column)
+    if cnp.PyArray_TYPE(values) != cnp.NPY_OBJECT:
+        raise TypeError("expected an array of objects")
+    shape = (<object>values).shape
+    slots = sealed(np.arange(cnp.PyArray_SIZE(values), dtype=np.int64).reshape(shape))
+    cells = np.ascontiguousarray(values).reshape(-1)
+    return fill_column(column, new_store(sealed(cells), slots, False), slots, shape, False)
+
+
+def view_column(column, cnp.ndarray slots not None, bint covers_more):
+    """Other slots over the same cells."""
+    check_column(column)
+    covers_more = covers_more or field(column, COVERS_MORE)
+    shape = (<object>slots).shape
+    return fill_column(blank_like(column), field(column, STORE), sealed(slots), shape, covers_more)
+
+
+def read_cells(column, cnp.ndarray slots not None):
+    check_column(column)
+    return cells_of(field(column, STORE))[slots.ravel()].reshape((<object>slots).shape)
+
+
+cdef int own_cells(store) except -1:
+    while field(store, IS_LENT) is True:
+        lent = field(store, CELLS)
+        own = sealed(cnp.PyArray_NewCopy(cells_of(store), cnp.NPY_CORDER))
+        if field(store, CELLS) is lent:  # numpy lets other threads run while it allocates
+            fill(store, CELLS, own)
+            fill(store, IS_LENT, False)
+    return 0
+
+
+def write_cells(column, cnp.ndarray slots not None, cnp.ndarray values not None):
+    """`slots` must be in range, and have the shape of `values`."""
+    check_column(column)
+    store = field(column, STORE)
+    cdef cnp.ndarray places = np.ascontiguousarray(slots, np.int64)
+    cdef cnp.ndarray sources = np.array(values, object, order="C")
+    cdef Py_ssize_t i, count = cnp.PyArray_SIZE(places)
+    if count != cnp.PyArray_SIZE(sources):
+        raise ValueError("expected one value per slot")
+    own_cells(store)
+    cdef cnp.ndarray cells = cells_of(store)
+    cdef int64_t* at = <int64_t*>cnp.PyArray_DATA(places)
+    cdef PyObject** old = <PyObject**>cnp.PyArray_DATA(cells)
+    cdef PyObject** new = <PyObject**>cnp.PyArray_DATA(sources)
+    for i in range(count):
+        if not 0 <= at[i] < cnp.PyArray_SIZE(cells):
+            raise IndexError("a slot is out of range")
+    # Swapped, so that no old value is freed, which may run Python code, before all are written.
+    for i in range(count):
+        old[at[i]], new[i] = new[i], old[at[i]]
+
+
+cpdef object copy_column(column):
+    """In constant time unless it is a view: both sides copy the cells at their first write."""
+    check_column(column)
+    store, slots = field(column, STORE), field(column, SLOTS)
+    if slots is not field(store, NUMBERS):
+        return take_over(blank_like(column), read_cells(column, slots_of(column)))
+    fill(store, IS_LENT, True)
+    lent = new_store(field(store, CELLS), slots, True)
+    return fill_column(blank_like(column), lent, slots, field(column, SHAPE), False)
+
+
+def is_entangled(column):
+    """Whether a tree that shares some of this one's tensors still has its Column."""
+    check_column(column)
+    store = field(column, STORE)
+    cdef PyObject* source = slot(store, SOURCE)[0]
+    while source != <PyObject*>None:
+        if Py_REFCNT(source) > 1:
+            return True
+        source = slot(<object>source, SOURCE)[0]
+    return False
+
+
+cdef bint pass_columns_on(Call call) except -1:
+    """After an elementwise call. False, with nothing changed, unless the case is plain."""
+    cdef Leaf before, after
+    cdef size_t i, aliased = 0, fresh = 0
+    cdef list inputs = call.leaves[0]
+    for i in range(call.pending.size()):
+        leaf, result = inputs[i], call.results[i]
+        if tag_of(RULES, leaf) != call.binding.data_tag:
+            if leaf is not result:
+                return False
+        elif not locate(leaf, &before) or not locate(result, &after):
+            return False
+        elif before.ndim != after.ndim or not same_shape(before.shape, after.shape, after.ndim):
+            return False
+        elif after.origin == FROM_PACK:
+            fresh += 1
+        elif leaf is result:
+            aliased += 1
+        elif storage_of(result) == NULL:
+            return False
+        else:
+            aliased += storage_of(leaf) == storage_of(result)
+            fresh += storage_of(leaf) != storage_of(result)
+    if aliased and fresh:
+        return False
+    for position in call.labels if not aliased else ():
+        if tag_of(RULES, call.results[position]) == COLUMN:
+            call.results[position] = copy_column(call.results[position])
+    return True

@@ -1,6 +1,0 @@
-from typing import Any
-
-from .._core.call import Call
-
-def run_foreach(call: Call, foreach: Any, in_place: bool) -> None: ...
-def copy_all(call: Call) -> bool: ...

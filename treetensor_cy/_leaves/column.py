@@ -1,0 +1,179 @@
+"""Per-row Python values that travel with a batch."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from .._kernels import cells
+from .._walk import walk
+from .._walk.stored_names import stored_as
+
+
+def as_cells(values: Iterable[Any]) -> np.ndarray:
+    """One cell per value; numpy would otherwise look inside lists."""
+    return np.fromiter(values, dtype=object)
+
+
+def _nested_cells(values: Any) -> np.ndarray:
+    items, shape = list(values), [len(values)]
+    while items and all(isinstance(item, (list, tuple)) for item in items):
+        if len({len(item) for item in items}) != 1:
+            break
+        shape.append(len(items[0]))
+        items = [value for item in items for value in item]
+    return as_cells(items).reshape(shape)
+
+
+def same_value(left: Any, right: Any) -> bool:
+    """Whether one constant or Column can stand for the other without losing anything."""
+    if left is right:
+        return True
+    if type(left) is not type(right) and not (isinstance(left, str) and isinstance(right, str)):
+        return False
+    try:
+        return (left == right) is True
+    except (ValueError, RuntimeError):  # holds arrays, whose comparison has no one truth
+        return False
+
+
+def on_cpu(index: Any) -> Any:
+    if isinstance(index, tuple):
+        return tuple(on_cpu(part) for part in index)
+    return index.cpu() if isinstance(index, torch.Tensor) and not index.is_cpu else index
+
+
+class Column(cells.ColumnBase, Sequence):
+    """Strings or other objects, one per row. Operations that move rows move these in step.
+
+    >>> Column(["a", "b", "c"])[[2, 0]]
+    Column(['c', 'a'])
+    """
+
+    __slots__ = ()
+    __hash__ = None  # type: ignore[assignment]
+
+    def __init__(self, values: Iterable[Any]) -> None:
+        if isinstance(values, (str, bytes)):
+            raise TypeError("a Column needs one value per row, not a single string")
+        if isinstance(values, Column):
+            values = values.to_array()
+        if isinstance(values, np.ndarray):
+            # As objects, nanosecond times would turn into bare integers.
+            flat = values.flat if values.dtype.kind in "mMV" else values.ravel().tolist()
+            cells.take_over(self, as_cells(flat).reshape(values.shape))
+        else:
+            cells.take_over(self, _nested_cells(list(values)))
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size(self._shape)
+
+    @property
+    def ndim(self) -> int:
+        return len(self._shape)
+
+    def to_array(self) -> np.ndarray:
+        """A new numpy array of objects."""
+        return cells.read_cells(self, self._slots.array)
+
+    def tolist(self) -> list[Any]:
+        return self.to_array().tolist()
+
+    def copy(self) -> Column:
+        if not walk.is_traced():
+            return cells.copy_column(self)
+        # The same loan of the cells, but it reads no value for compiled code to depend on.
+        lender, store = self._store, object.__new__(cells.Store)
+        store.cells, store.numbers, store.source = lender.cells, lender.numbers, None
+        store.process, store.is_lent, lender.is_lent = cells.Process.current, True, True
+        return self._over(store, self._covers_more)
+
+    __copy__ = copy
+
+    def _over(self, store: cells.Store, covers_more: bool) -> Column:
+        column = object.__new__(Column)
+        column._store, column._slots, column._shape = store, self._slots, self._shape
+        column._covers_more = covers_more
+        return column
+
+    def _showing_less(self) -> Column:
+        return self._over(self._store, True)
+
+    def _at(self, slots: np.ndarray, is_view: bool, covers_more: bool = False) -> Any:
+        """The rows with these slots; the value itself if that is one row."""
+        if is_view and slots.ndim > 0:
+            return cells.view_column(self, slots, covers_more)
+        return from_array(cells.read_cells(self, slots))
+
+    def _slots_at(self, index: Any) -> np.ndarray:
+        slots = self._slots.array
+        if type(index) is int or type(index) is slice:
+            return np.asarray(slots[index])
+        forward = slots if min(slots.strides) >= 0 else slots.copy()
+        return torch.from_numpy(forward)[on_cpu(index)].numpy()
+
+    def __getitem__(self, index: Any) -> Any:
+        if type(index) is int and len(self._shape) == 1:
+            return self._store.cells.array[self._slots.array[index]]
+        slots = self._slots_at(index)
+        return self._at(
+            slots, type(index) is slice or np.may_share_memory(slots, self._slots.array)
+        )
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        slots = self._slots_at(index)
+        if slots.ndim and isinstance(value, (list, np.ndarray)):
+            value = Column(value)
+        cells.write_cells(self, slots, broadcast_cells(value, slots.shape))
+
+    def __len__(self) -> int:
+        return self._shape[0]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.to_array()) if self.ndim == 1 else (self[i] for i in range(len(self)))
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, (Column, list)):
+            return NotImplemented
+        return self.tolist() == (other.tolist() if isinstance(other, Column) else other)
+
+    def __repr__(self) -> str:
+        if self.ndim > 1 or len(self) <= 10:
+            return f"Column({self.tolist()!r})"
+        head, tail = repr(self[:3].tolist()), repr(self[-3:].tolist())
+        return f"Column({head[:-1]}, ..., {tail[1:]}, rows={len(self)})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return restore_column, (self.to_array().ravel().tolist(), self._shape)
+
+
+@stored_as("treetensor_cy._facade.column")
+def restore_column(values: list[Any], shape: Sequence[int]) -> Column:
+    """Named in pickles: keep its parameters."""
+    return from_array(as_cells(values).reshape(shape))
+
+
+def from_array(values: np.ndarray) -> Any:
+    """A Column that takes over `values`, or the value itself if there are no rows."""
+    if values.ndim == 0:
+        return values[()]
+    return cells.take_over(object.__new__(Column), values)
+
+
+def to_cells(value: Any) -> np.ndarray:
+    """A Column's values, or a constant as an array of no dimensions."""
+    return value.to_array() if isinstance(value, Column) else as_cells([value]).reshape(())
+
+
+def broadcast_cells(value: Any, shape: Sequence[int]) -> np.ndarray:
+    values = to_cells(value)
+    while values.ndim > len(shape) and values.shape[0] == 1:
+        values = values.reshape(values.shape[1:])
+    try:
+        return values if values.shape == shape else np.broadcast_to(values, shape)
+    except ValueError:
+        raise RuntimeError(f"cannot write {values.shape} values to {tuple(shape)} rows") from None

@@ -1,0 +1,294 @@
+"""Columns and constants as leaves: how they follow, join, and are written."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from .._kernels import cells
+from .._table.indexing import INDEXING, dims_used_by
+from .._table.moves import Joins, padded, widened
+from .._table.operation import Action
+from .._walk import errors, walk
+from .._walk.containers import ARRAY, TENSOR
+from .column import (
+    Column,
+    as_cells,
+    broadcast_cells,
+    from_array,
+    restore_column,
+    same_value,
+    to_cells,
+)
+from .convert import to_leaf
+from .protocol import Commit, Facts, LabelKind, PerOutput, Replacement, plain_value
+from .rows import Misaligned, RowChange
+
+
+def all_same(values: Sequence[Any]) -> bool:
+    return all(same_value(values[0], value) for value in values[1:])
+
+
+def _common_rows(change: RowChange, operand: int, label: np.ndarray, rank: int) -> tuple[int, ...]:
+    """The first `rank` dimensions, which all the data with the label's rows must agree on."""
+    if rank <= label.ndim:
+        return label.shape
+    shapes = set()
+    for leaf in change.call.leaves[operand]:
+        kind = change.data_kind(leaf)
+        rows = None if kind is None else tuple(kind.row_shape(leaf) or ())
+        if rows is not None and rows[: label.ndim] == label.shape:
+            shapes.add(rows[:rank])
+    if len(shapes) != 1 or len(min(shapes)) != rank:
+        raise Misaligned
+    return shapes.pop()
+
+
+def _ways_of_joining(change: RowChange, label: np.ndarray) -> set[tuple[bool, int] | None]:
+    """For each data leaf, whether it was stacked, and along which dimension."""
+    rule, site = change.rule, change.site(change.position)
+    assert isinstance(rule, Joins)
+    if rule.along(1, site) == rule.along(2, site) and (rule.along(1, site) or (0, 1))[1] == 0:
+        return {rule.along(1, site)}
+    leaves = [change.call.leaves[0][position] for position, _ in change.data()]
+    ranks = {leaf.ndim for leaf in leaves if tuple(leaf.shape[: label.ndim]) == label.shape}
+    return {rule.along(ndim, site) for ndim in ranks or [label.ndim]}
+
+
+class Label(LabelKind):
+    """What Columns and constants share. A constant is a Column of no dimensions."""
+
+    def join(self, leaves: list[Any], change: RowChange) -> Any:
+        are_constants = Column not in {*map(type, leaves)}
+        is_stack = change.call.op.title == "stack"
+        if are_constants and (all(x is None for x in leaves) if is_stack else all_same(leaves)):
+            return leaves[0]
+        ways = _ways_of_joining(change, to_cells(leaves[0]))
+        if are_constants and ways == {(True, 0)}:
+            return from_array(as_cells(leaves))
+        arrays = [to_cells(leaf) for leaf in leaves]
+        rank = max(array.ndim for array in arrays)
+        if ways == {(True, 0)} and len({array.shape for array in arrays}) > 1:
+            # Lists of strings of different lengths: each row keeps its own.
+            return from_array(as_cells(x.tolist() if isinstance(x, Column) else x for x in leaves))
+
+        # Joined within each row: stacking at the rank itself still adds a dimension of rows.
+        is_within = all(way is not None and way[1] >= rank for way in ways)
+        makes_rows = len(ways) == 1 and (ways == {(True, rank)} or is_stack and are_constants)
+        try:
+            if not is_within or makes_rows or not all_same(leaves):
+                return self._join_cells(arrays, ways, change)
+        except Misaligned:
+            if not is_within or not all_same(leaves):
+                raise
+        return leaves[0] if are_constants else leaves[0].copy()
+
+    def _join_cells(self, arrays: list[np.ndarray], ways: set[Any], change: RowChange) -> Any:
+        if len(ways) != 1 or None in ways:
+            raise Misaligned
+        ((stacks, dim),) = ways
+        rank = max(dim + (not stacks), *[array.ndim for array in arrays])
+        change.call.open()
+        arrays = [widened(a, _common_rows(change, k, a, rank)) for k, a in enumerate(arrays)]
+        try:
+            return from_array((np.stack if stacks else np.concatenate)(arrays, dim))
+        except ValueError as error:
+            raise Misaligned from error
+
+    def choose(self, leaves: list[Any], masks: list[Any], change: RowChange) -> Any:
+        """The masks must agree, and pick whole rows."""
+        arrays = [to_cells(leaf) for leaf in leaves]
+        rank = max(array.ndim for array in arrays)
+        varying = [dim + 1 for mask in masks for dim in range(mask.ndim) if _varies(mask, dim)]
+        rank = rank or max([1, *varying])
+        if not masks or max(varying, default=0) > rank or any(m.ndim < rank for m in masks):
+            raise Misaligned
+        rows = [
+            mask[(..., *[0] * (mask.ndim - rank))] for mask in masks if 0 not in mask.shape[rank:]
+        ]
+        if not rows or not all(np.array_equal(rows[0], other) for other in rows):
+            raise Misaligned
+        if any(rows[0].shape[: array.ndim] != array.shape for array in arrays):
+            raise Misaligned
+        return from_array(np.where(rows[0], *[padded(array, rank) for array in arrays]))
+
+
+def _varies(mask: np.ndarray, dim: int) -> bool:
+    compact = mask[tuple(slice(0, 1 if step == 0 else None) for step in mask.strides)]
+    return compact.size > 0 and bool((compact != compact.take([0], dim)).any())
+
+
+class ColumnKind(Label):
+    name, types = "column", (Column,)
+
+    def describe(self, leaf: Column) -> Facts:
+        return Facts(tuple(leaf.shape), "Column")
+
+    def blank(self, row: Column, shape: tuple[int, ...]) -> Column:
+        return from_array(np.full((*shape, *row.shape), None))
+
+    def stays(self, column: Column, change: RowChange) -> bool:
+        """Whether its rows stay, and with them those of any other operand that has a Column."""
+        others = enumerate(change.call.values_at(change.position))
+        return change.keeps(column._shape) and all(
+            change.keeps(x._shape, k) for k, x in others if k > 0 and isinstance(x, Column)
+        )
+
+    def check_stays(self, leaf: Column, change: RowChange) -> None:
+        if not self.stays(leaf, change):
+            raise Misaligned
+
+    def follow(self, leaf: Column, change: RowChange) -> Any:
+        if self.stays(leaf, change) and (change.witnesses(leaf._shape) or not change.rule.moves):
+            change.check_results(leaf._shape, None)
+            return self._beside_results(leaf, change)
+        outputs = change.move(leaf._slots.array)
+        change.check_results(leaf._shape, [slots.shape for slots in outputs])
+        some, every = change.aliasing()
+        covers_more = every and bool(outputs) and change.shows_less(leaf._shape, outputs[0].size)
+        columns = [leaf._at(slots, every, covers_more) for slots in outputs]
+        for column in columns if some and not every else ():
+            if isinstance(column, Column):
+                column._store.source = leaf._store
+        return (
+            PerOutput(columns) if change.call.op.declaration.action == Action.SPLIT else columns[0]
+        )
+
+    def _beside_results(self, column: Column, change: RowChange) -> Any:
+        some, every = change.aliasing()
+        if every:
+            return column._showing_less() if change.shows_less(column._shape) else column
+        count = change.number_of_outputs()
+        copies = [column.copy() for _ in range(1 if count is None else count)]
+        for copy in copies if some else ():
+            copy._store.source = column._store
+        return copies[0] if count is None else PerOutput(copies)
+
+    def plan_write(self, leaf: Column, index: Any, value: Any, change: RowChange) -> Commit | None:
+        if leaf is value and index is Ellipsis:
+            return None
+        slots, is_whole = _selected(leaf, index, change)
+        values = _lined_up(value, slots.shape, leaf.ndim, change)
+        obstacle = _obstacle(leaf, is_whole, change)
+        if obstacle is None:
+            return functools.partial(cells.write_cells, leaf, slots, values)
+        if all(map(same_value, cells.read_cells(leaf, slots).flat, values.flat)):
+            return None
+        raise RuntimeError(f"cannot change a Column {obstacle}")
+
+    def encode(self, leaf: Column, store: Callable[[torch.Tensor], Any]) -> dict[str, Any]:
+        values = plain_value(leaf.to_array().ravel().tolist())
+        return {"kind": self.name, "shape": list(leaf.shape), "values": values}
+
+    def decode(self, node: dict[str, Any], read: Callable[[Any], torch.Tensor]) -> Column:
+        shape, values = node["shape"], node["values"]
+        if not shape or min(shape) < 0 or math.prod(shape) != len(values):
+            raise ValueError("a column's shape does not fit its values")
+        return restore_column(values, shape)
+
+
+def _selected(column: Column, index: Any, change: RowChange) -> tuple[np.ndarray, bool]:
+    """The slots that a write reaches, and whether it covers all of their rows."""
+    slots = column._slots.array
+    if type(index) in (int, slice) or index is Ellipsis:
+        return np.asarray(slots[index]), True
+    if not walk.has_tree((index,), {}) and dims_used_by(index) == 1:
+        return change.replay(change.site(change.position), slots, index), True
+    groups = change.witnesses(slots.shape).items()
+    is_whole = all(INDEXING.takes_whole_rows(rank, s) for rank, sites in groups for s in sites)
+    return change.move(slots)[0], is_whole
+
+
+def _lined_up(value: Any, shape: tuple[int, ...], rank: int, change: RowChange) -> np.ndarray:
+    """One value per selected slot, broadcast as the data beside it is."""
+    if shape and isinstance(value, (list, tuple, np.ndarray)):
+        value = Column(value)
+    if not isinstance(value, Column):
+        return broadcast_cells(value, shape)
+    if not shape and value.shape != (1,):
+        return to_cells(value.tolist())  # one row's list
+    missing = 0
+    for position, _ in change.data()[:1] if value.ndim < len(shape) else ():
+        target, source = change.call.leaves[0][position], change.call.leaves[-1][position]
+        if tuple(getattr(source, "shape", ()))[: value.ndim] == value.shape:
+            missing = max(0, min(len(shape), source.ndim - target.ndim + rank) - value.ndim)
+    return broadcast_cells(from_array(padded(value.to_array(), value.ndim + missing)), shape)
+
+
+_IN_OTHER_PROCESSES = (
+    "beside tensors in shared memory: other processes would see the tensors change, but not the "
+    "Column. Use a ttorch.Buffer, or clone() the tree"
+)
+
+
+def _obstacle(column: Column, is_whole: bool, change: RowChange) -> str | None:
+    """Why a new value would label data that the write does not reach."""
+    if not is_whole or column._covers_more:
+        return "in a write to a part of its rows; write whole rows, or omit() the Column"
+    if cells.is_entangled(column):
+        return "in a tree that shares only some of its tensors with another; clone() it first"
+    if column._store.process is not cells.Process.current and change.any_is_shared():
+        return _IN_OTHER_PROCESSES
+    return None
+
+
+class ConstantKind(Label):
+    name, types = "constant", (object,)
+
+    def describe(self, leaf: Any) -> Facts:
+        return Facts(None, type(leaf).__name__)
+
+    def row_shape(self, leaf: Any) -> None:
+        return None
+
+    def blank(self, row: Any, shape: tuple[int, ...]) -> Column | None:
+        return None if row is None else from_array(np.full(shape, None))
+
+    def follow(self, leaf: Any, change: RowChange) -> Any:
+        return leaf
+
+    def plan_write(
+        self, leaf: Any, index: Any, value: Any, change: RowChange
+    ) -> Replacement | None:
+        if same_value(leaf, value):
+            return None
+        if isinstance(value, Column) and all(same_value(leaf, x) for x in to_cells(value).flat):
+            return None
+        if walk.tag(value) in (TENSOR, ARRAY) and not isinstance(to_leaf(value), Column):
+            raise TypeError("cannot write a tensor into a constant")
+        where = errors.format_path(change.call.structure.path(change.position))
+        refusal = ValueError(
+            f"cannot keep {value!r:.80}: {where} holds one constant for all rows, or is one row of "
+            "a batch. Write to the batch itself, and make it a Column first, as new_batch() does"
+        )
+        if change.any_is_view():
+            raise refusal
+        if change.any_is_shared():
+            raise RuntimeError(f"cannot change a constant {_IN_OTHER_PROCESSES}")
+        if index is Ellipsis and not isinstance(value, Column):
+            return Replacement(value)
+        used = None if walk.has_tree((index,), {}) else dims_used_by(index)
+        rank = value.ndim if index is Ellipsis else max(used or 1, 1)
+        try:
+            shape = _common_rows(change, 0, to_cells(leaf), rank)
+        except Misaligned:
+            raise refusal from None
+        column = from_array(np.array(np.broadcast_to(to_cells(leaf), shape)))
+        commit = COLUMN.plan_write(column, index, value, change)
+        if commit is not None:
+            commit()  # no one has this Column yet
+        return Replacement(column)
+
+    def encode(self, leaf: Any, store: Callable[[torch.Tensor], Any]) -> dict[str, Any]:
+        return {"kind": self.name, "value": plain_value(leaf)}
+
+    def decode(self, node: dict[str, Any], read: Callable[[Any], torch.Tensor]) -> Any:
+        return node["value"]
+
+
+COLUMN, CONSTANT = ColumnKind(), ConstantKind()

@@ -1,0 +1,1 @@
+"""Ragged leaves: tensors of different shapes in one buffer."""

@@ -1,0 +1,147 @@
+"""The storage of a ragged batch, and moves of its items. `tensor.py` adds torch's operations."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+from ..._kernels import writes
+from ..._walk import walk
+from ..._walk.containers import TensorLike
+from ..column import on_cpu
+from ..convert import copy_array
+from .layout import RaggedLayout
+
+_R = TypeVar("_R", bound="RaggedBatch")
+
+
+def _can_hold(dtype: torch.dtype, value: Any) -> bool:
+    if dtype.is_floating_point or dtype.is_complex:
+        return not math.isfinite(abs(value)) or abs(value) <= torch.finfo(dtype).max
+    return dtype != torch.bool and torch.iinfo(dtype).min <= value <= torch.iinfo(dtype).max
+
+
+class RaggedBatch(TensorLike):
+    """Items lie end to end in `_buffer`. In a view with gaps, they begin at `_starts` instead."""
+
+    __slots__ = ("_buffer", "_layout", "_starts", "padding_value")
+    _buffer: torch.Tensor
+    _layout: RaggedLayout
+    _starts: np.ndarray | None
+    padding_value: Any
+
+    @classmethod
+    def _from_parts(
+        cls: type[_R],
+        buffer: torch.Tensor,
+        layout: RaggedLayout,
+        padding_value: Any,
+        starts: np.ndarray | None = None,
+    ) -> _R:
+        batch = object.__new__(cls)
+        batch._buffer, batch._layout, batch._starts = buffer, layout, starts
+        batch.padding_value = padding_value
+        return batch
+
+    def _like(
+        self: _R,
+        buffer: torch.Tensor,
+        layout: RaggedLayout | None = None,
+        starts: np.ndarray | None = None,
+    ) -> _R:
+        padding = self.padding_value
+        if buffer.dtype != self._buffer.dtype and not _can_hold(buffer.dtype, padding):
+            padding = 0
+        return self._from_parts(buffer, layout or self._layout, padding, starts)
+
+    def _on_device(self, array: np.ndarray) -> torch.Tensor:
+        return torch.from_numpy(array).to(self._buffer.device)
+
+    @property
+    def _item_starts(self) -> np.ndarray:
+        return self._layout.offsets[:-1] if self._starts is None else self._starts
+
+    def _rows(self) -> torch.Tensor:
+        """Where each row of `concat` lies in the buffer."""
+        return self._on_device(self._layout.rows_from(self._item_starts))
+
+    @property
+    def concat(self) -> torch.Tensor:
+        """The items' ragged dimensions, flattened and joined. For a view with gaps, a copy."""
+        return self._buffer if self._starts is None else self._buffer.index_select(0, self._rows())
+
+    def _write_back(self, concat: torch.Tensor) -> None:
+        """After a write to `concat`, which may have been a copy."""
+        if concat is not self._buffer:
+            self._buffer[self._rows()] = concat
+
+    @property
+    def _tail(self) -> torch.Size:
+        return self._buffer.shape[1:]
+
+    @property
+    def shape(self) -> torch.Size:
+        """That of `tensor`."""
+        return torch.Size((*self._layout.padded, *self._tail))
+
+    @property
+    def ndim(self) -> int:
+        return self._layout.rank + self._buffer.ndim
+
+    def padded_with(self, value: Any) -> torch.Tensor:
+        places, values = self._layout.places, self.concat
+        padded = values.new_full((math.prod(self._layout.padded), *self._tail), value)
+        if walk.is_traced() or not writes.scatter_rows(padded, places, values):
+            padded.index_copy_(0, self._on_device(places), values)
+        return padded.view(self.shape)
+
+    @property
+    def tensor(self) -> torch.Tensor:
+        """A new dense tensor, padded with `padding_value`."""
+        return self.padded_with(self.padding_value)
+
+    @property
+    def mask(self) -> torch.Tensor:
+        """True where `tensor` holds data. It covers the batch and the ragged dimensions."""
+        return copy_array(self._layout.mask, self._buffer.device)
+
+    def __len__(self) -> int:
+        return self._layout.count
+
+    def _item(self, number: int) -> torch.Tensor:
+        start = int(self._item_starts[number])
+        rows = self._buffer[start : start + int(self._layout.lengths[number])]
+        if self._layout.rank == 1:
+            return rows
+        return rows.view((*self._layout.sizes[number].tolist(), *self._tail))
+
+    def __iter__(self) -> Iterator[torch.Tensor]:
+        return map(self._item, range(len(self)))
+
+    def _numbers_at(self, index: Any) -> np.ndarray:
+        if isinstance(index, slice) or type(index) is int:
+            return np.asarray(range(len(self))[index], dtype=np.int64)
+        return torch.arange(len(self), device="cpu")[on_cpu(index)].numpy()
+
+    def _view_of(self: _R, numbers: np.ndarray) -> _R:
+        """These items, over the same memory."""
+        if numbers.ndim != 1:
+            raise IndexError("a ragged batch has one batch dimension, so its index must too")
+        layout, starts = RaggedLayout(self._layout.sizes[numbers]), self._item_starts[numbers]
+        first = int(starts[0]) if len(starts) else 0
+        if np.array_equal(starts - first, layout.offsets[:-1]):
+            return self._like(self._buffer[first : first + int(layout.offsets[-1])], layout)
+        return self._like(self._buffer, layout, starts)
+
+    def _take(self, numbers: np.ndarray, is_view: bool) -> Any:
+        """These items, or one item for a number of no dimensions."""
+        if numbers.ndim == 0:
+            return self._item(int(numbers))
+        view = self._view_of(numbers)
+        if is_view:
+            return view
+        return self._like(view._buffer.index_select(0, view._rows()), view._layout)

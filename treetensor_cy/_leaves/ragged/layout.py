@@ -1,0 +1,106 @@
+"""Where the items of a ragged batch lie in its one buffer."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..._kernels import rows
+from ..._walk import walk
+from ..convert import to_leaf
+
+
+class RaggedLayout:
+    """Item `i` has the shape `(*sizes[i], *tail)`, and is rows `offsets[i]:offsets[i + 1]` of a
+    buffer of shape `(rows, *tail)`. Never changed, so results share it.
+    """
+
+    def __init__(self, sizes: np.ndarray) -> None:
+        self.sizes = sizes
+        self.count, self.rank = sizes.shape
+        self.lengths = sizes[:, 0] if self.rank == 1 else sizes.prod(axis=1)
+
+    @functools.cached_property
+    def offsets(self) -> np.ndarray:
+        return np.concatenate([[0], self.lengths.cumsum()])
+
+    @functools.cached_property
+    def padded(self) -> tuple[int, ...]:
+        return self.count, *self.sizes.max(axis=0, initial=0).tolist()
+
+    @functools.cached_property
+    def mask(self) -> np.ndarray:
+        if self.rank == 1:
+            return np.arange(self.padded[1]) < self.sizes
+        mask = np.ones(self.padded, dtype=bool)
+        for dim, extent in enumerate(self.padded[1:]):
+            inside = np.arange(extent) < self.sizes[:, dim, None]
+            mask &= np.expand_dims(inside, [1 + d for d in range(self.rank) if d != dim])
+        return mask
+
+    @functools.cached_property
+    def places(self) -> np.ndarray:
+        """Each buffer row's place among the flattened rows of the padded tensor."""
+        return np.flatnonzero(self.mask)
+
+    def same_as(self, other: RaggedLayout) -> bool:
+        return self is other or np.array_equal(self.sizes, other.sizes)
+
+    @functools.cached_property
+    def owners(self) -> np.ndarray:
+        """Each buffer row's item."""
+        return np.repeat(np.arange(self.count), self.lengths)
+
+    def rows_from(self, starts: np.ndarray) -> np.ndarray:
+        """Each row's place in a buffer where the items begin at `starts`."""
+        return np.repeat(starts - self.offsets[:-1], self.lengths) + np.arange(self.offsets[-1])
+
+    def coordinates(self) -> list[np.ndarray]:
+        """Each buffer row's index in the padded tensor, by dimension."""
+        rest, found = self.rows_from(np.zeros(self.count, np.int64)), []
+        for dim in range(self.rank - 1, 0, -1):
+            rest, place = np.divmod(rest, self.sizes[self.owners, dim])
+            found.append(place)
+        return [self.owners, rest, *found[::-1]][: 1 + self.rank]
+
+
+def join_items(items: list[Any]) -> tuple[torch.Tensor, RaggedLayout]:
+    """The dimensions up to the last that differs are ragged; at least the first is."""
+    if not items:
+        raise ValueError("a NestedTensor needs at least one tensor")
+    joined = None if walk.is_traced() else rows.cat_items(items)
+    if joined is not None:
+        return joined[0], RaggedLayout(np.array(joined[1], dtype=np.int64)[:, None])
+    items = [item if type(item) is torch.Tensor else to_leaf(item) for item in items]
+    for number, item in enumerate(items):
+        if not isinstance(item, torch.Tensor):
+            raise TypeError(f"item {number} is not a tensor, an array or a list of numbers")
+    # An empty list says nothing about the dtype, though torch makes it floating.
+    filled = next((item for item in items if item.numel()), items[0])
+    items = [item if item.numel() else item.to(filled.dtype) for item in items]
+    shapes = [item.shape for item in items]
+    if len(set(map(len, shapes))) > 1:
+        odd = next(i for i, shape in enumerate(shapes) if len(shape) != len(shapes[0]))
+        raise ValueError(
+            f"item {odd} has {len(shapes[odd])} dimensions, item 0 has {len(shapes[0])}"
+        )
+    if not shapes[0]:
+        return torch.stack(items), RaggedLayout(np.empty((len(items), 0), dtype=np.int64))
+    by_dim = list(zip(*shapes))
+    rank = 1 + max((dim for dim, sizes in enumerate(by_dim) if len(set(sizes)) > 1), default=0)
+    layout = RaggedLayout(np.array(by_dim[:rank], dtype=np.int64).T)
+    return torch.cat([item.flatten(0, rank - 1) for item in items]), layout
+
+
+def from_mask(mask: np.ndarray) -> RaggedLayout:
+    """For a mask that selects a block from each item."""
+    dims = range(1, mask.ndim)
+    sizes = [mask.any(axis=tuple(d for d in dims if d != dim)).sum(axis=1) for dim in dims]
+    layout = RaggedLayout(np.stack(sizes, axis=1).astype(np.int64))
+    wrong = np.flatnonzero(layout.lengths != mask.sum(axis=tuple(dims)))
+    if wrong.size:
+        raise ValueError(f"the mask of item {wrong[0]} does not select a rectangular block")
+    return layout

@@ -1,0 +1,387 @@
+"""torch's operations on a ragged batch, by their rules in the table.
+
+A call gives what it would give on the dense batch if the lengths were equal, or it raises. So
+`dim` counts the batch dimension.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..._table.declarations import declaration_of
+from ..._table.indexing import parts_of
+from ..._table.moves import Joins, MoveAlong, Reshape
+from ..._table.operation import Action, Args, Declaration, Kwargs
+from ..._table.rules import POOLED, Along, Loss, Matmul, Site, as_dims
+from ..._walk.traced import invoke
+from ..column import on_cpu
+from ..convert import to_leaf
+from .batch import RaggedBatch
+from .groups import Groups, map_outputs
+from .layout import RaggedLayout
+
+_WRITES = (Action.UPDATE, Action.COPY)
+
+
+class RaggedCall:
+    """One call with a ragged batch, `like`, among its arguments."""
+
+    def __init__(self, name: str, target: Any, args: Args, kwargs: Kwargs) -> None:
+        self.name, self.target, self.args = name, target, args
+        self.kwargs = {key: value for key, value in kwargs.items() if key != "_stacklevel"}
+        self.values = [*args, *self.kwargs.values()]
+        self.declaration = _declaration(name, args, kwargs)
+        self.rule = self.declaration.rows
+        place, self.like = _first_batch(self.values)
+        self.rank = self.like._layout.rank
+        self.batches = [value for value in self.values if isinstance(value, RaggedBatch)]
+        self.site = Site(self.like, args, self.kwargs, place)
+
+    def invoke(self, values: list[Any]) -> Any:
+        count = len(self.args)
+        return invoke(self.target, tuple(values[:count]), dict(zip(self.kwargs, values[count:])))
+
+    def refusal(self) -> RuntimeError:
+        return RuntimeError(
+            f"{self.name.rpartition('/')[2]} cannot work across the items of a ragged batch; "
+            "use .tensor, .concat or a loop over the items"
+        )
+
+    def paired(self) -> list[Any]:
+        """The operands that line up with the batch; not, for example, a layer's weights."""
+        return self.site.operands()[: self.rule.paired] if self.rule.pairs else []
+
+    def lines_up(self) -> bool:
+        """Whether all the ragged operands have their rows in the same places."""
+        if any(len(batch) != len(self.like) for batch in self.batches):
+            raise RuntimeError("the NestedTensors have different numbers of items")
+        layout, ndim = self.like._layout, self.like.ndim
+        return all(x._layout.same_as(layout) and x.ndim == ndim for x in self.batches)
+
+
+def _declaration(name: str, args: Args, kwargs: Kwargs) -> Declaration:
+    declaration = declaration_of(name)
+    variant = declaration.choose(name, args, kwargs) if declaration.choose else None
+    return declaration if variant is None or variant.endswith(":whole") else declaration_of(variant)
+
+
+def _first_batch(values: list[Any]) -> tuple[int, RaggedBatch]:
+    for place, value in enumerate(values):
+        for item in value if isinstance(value, (list, tuple)) else (value,):
+            if isinstance(item, RaggedBatch):
+                return (place if item is value else -1), item
+    raise TypeError("expected a NestedTensor among the arguments")
+
+
+def apply(name: str, target: Any, args: Args, kwargs: Kwargs) -> Any:
+    call = RaggedCall(name, target, args, kwargs)
+    rule, site, action = call.rule, call.site, call.declaration.action
+    if isinstance(rule, Joins):
+        return _join(call, rule)
+    if action == Action.EQUAL:
+        return _equal(*call.values[:2])
+    if action == Action.REDESCRIBE and rule.keeps_shapes:
+        call.invoke([call.like._buffer, *call.values[1:]])
+        return call.like
+    if action in (Action.DESCRIBE, Action.AGREE, Action.COUNT, Action.PERFORM, Action.BACKWARD):
+        return call.invoke([_as_rows(value, call.like) for value in call.values])
+    if rule.keeps_shapes:
+        return _elementwise(call) if call.lines_up() else _by_groups(call, 1)
+    if kwargs.get("out") is not None:
+        raise TypeError(f"{name} of a ragged batch takes no out=")
+    if isinstance(rule, Loss) and rule.classes:
+        return _class_loss(call, rule)
+    if rule is POOLED or isinstance(rule, Loss):
+        return _pooled(call)
+    if isinstance(rule, Along):
+        given = rule.given_dims(site)
+        if type(given) is int and as_dims(given, call.like.ndim + 1) is None:
+            raise IndexError(f"dim {given} is out of range for {call.like.ndim} dimensions")
+
+    independent = rule.independent_dims(site) if site.place == 0 or rule.pairs else 0
+    if independent > call.rank and _suits_buffer(call):
+        return _on_buffer(call)
+    if independent > 0:
+        return _by_groups(call, independent)
+    return _across_items(call)
+
+
+def _as_rows(value: Any, like: RaggedBatch) -> Any:
+    """An elementwise operand, lined up with `like.concat`."""
+    if isinstance(value, RaggedBatch):
+        return value.concat
+    value = to_leaf(value) if isinstance(value, np.ndarray) else value
+    if not isinstance(value, torch.Tensor) or value.ndim < like._buffer.ndim:
+        return value
+    if value.ndim > like.ndim:
+        raise RuntimeError(
+            f"a tensor of {list(value.shape)} would add dimensions to a ragged batch"
+        )
+    value = value[(None,) * (like.ndim - value.ndim)]
+    layout, sizes = like._layout, value.shape[: 1 + like._layout.rank]
+    if any(size not in (1, padded) for size, padded in zip(sizes, layout.padded)):
+        raise RuntimeError(f"a tensor of {list(value.shape)} does not fit {list(like.shape)}")
+    if math.prod(sizes[1:]) == 1:  # one value for each item, or one for all
+        per_item = value.flatten(0, layout.rank)
+        return (
+            per_item if sizes[0] == 1 else per_item.index_select(0, like._on_device(layout.owners))
+        )
+    pairs = zip(sizes, layout.coordinates())
+    return value[tuple(like._on_device(at * (size > 1)) for size, at in pairs)]
+
+
+def _elementwise(call: RaggedCall) -> Any:
+    like = call.like
+    if call.rule.pairs:
+        rows = [_as_rows(value, like) for value in call.values]
+    else:
+        rows = [x.concat if isinstance(x, RaggedBatch) else x for x in call.values]
+    result = call.invoke(rows)
+    for batch, concat in zip(call.values, rows):
+        if result is concat and isinstance(batch, RaggedBatch):
+            if call.declaration.action in _WRITES or batch is call.kwargs.get("out"):
+                batch._write_back(concat)
+            return batch
+    if call.declaration.action in _WRITES:
+        raise TypeError(f"{call.name} cannot write a ragged batch into a dense tensor")
+    if like._starts is not None and call.name in ("detach", "data"):  # still a view
+        return like._like(call.invoke([like._buffer]), None, like._starts)
+    return map_outputs(lambda x: like._like(x[0]) if torch.is_tensor(x[0]) else x[0], [result])
+
+
+def _pooled(call: RaggedCall) -> Any:
+    """Over all elements. A loss with no reduction is elementwise."""
+    if not call.lines_up():
+        raise RuntimeError("the NestedTensors have items of different shapes")
+    result = call.invoke([_as_rows(value, call.like) for value in call.values])
+    is_unreduced = isinstance(call.rule, Loss) and result.ndim > 0
+    if isinstance(call.rule, Loss) and call.rule.reduction(call.site) == "batchmean":
+        return result * len(call.like.concat) / len(call.like)
+    return call.like._like(result) if is_unreduced else result
+
+
+def _class_loss(call: RaggedCall, rule: Loss) -> Any:
+    """The classes are dimension 1, as in torch, or the last one of `(batch, length, classes)`."""
+    scores, targets = call.site.argument(0, ["input"]), call.site.argument(1, ["target"])
+    if not isinstance(scores, RaggedBatch) or scores.ndim < 3:
+        raise call.refusal()
+    is_ragged = isinstance(targets, RaggedBatch)
+    same_rows = is_ragged and scores._layout.rank == 1 and scores._layout.same_as(targets._layout)
+    if same_rows and scores.ndim == 3 and targets.ndim == 2:
+        if len(scores) and (scores._layout.lengths == scores._tail[0]).all():
+            raise RuntimeError(
+                "every length equals the number of classes, so either dimension could hold them; "
+                "pass scores.concat and targets.concat"
+            )
+    else:
+        has_classes = targets.ndim == scores.ndim  # probabilities
+        targets = _classes_last(targets) if has_classes else targets
+        scores = _classes_last(scores)
+        if isinstance(targets, RaggedBatch):
+            targets = _with_rank(targets, scores._layout.rank)
+            if not scores._layout.same_as(targets._layout):
+                raise RuntimeError("the scores and the targets have items of different shapes")
+    like = scores if targets.ndim == scores.ndim else scores._like(scores.concat[:, 0].detach())
+    replaced = {id(call.site.argument(0, ["input"])): scores.concat}
+    replaced[id(call.site.argument(1, ["target"]))] = _as_rows(targets, like)
+    result = call.invoke([replaced.get(id(value), value) for value in call.values])
+    return scores._like(result) if result.ndim else result
+
+
+def _classes_last(batch: Any) -> Any:
+    moved = (
+        apply("movedim", "movedim", (batch, 1, -1), {}) if isinstance(batch, RaggedBatch) else None
+    )
+    return batch.movedim(1, -1) if moved is None else _with_rank(moved, batch.ndim - 2)
+
+
+def _with_rank(batch: RaggedBatch, rank: int) -> RaggedBatch:
+    """The same items, with exactly their first `rank` dimensions counted as ragged."""
+    tail = np.broadcast_to(np.array(batch._tail, np.int64), (len(batch), len(batch._tail)))
+    shapes = np.concatenate([batch._layout.sizes, tail], 1)
+    if (shapes[:, rank:] != shapes[:1, rank:]).any():
+        raise RuntimeError("the items differ in a dimension that must be the same for all")
+    layout = RaggedLayout(shapes[:, :rank])
+    features = shapes[0, rank:].tolist() if len(batch) else batch.shape[1 + rank :]
+    return batch._like(batch.concat.reshape(int(layout.offsets[-1]), *features), layout)
+
+
+def _suits_buffer(call: RaggedCall) -> bool:
+    """Whether no dense operand reaches into the batch or the ragged dimensions."""
+    reach = max(2, len(call.like._tail)) if isinstance(call.rule, Matmul) else len(call.like._tail)
+    dense = [value for value in call.paired() if isinstance(value, torch.Tensor)]
+    others_keep = all(
+        call.rule.pairs and call.rule.independent_dims(call.site._replace(place=place)) > call.rank
+        for place, value in enumerate(call.values)
+        if isinstance(value, RaggedBatch) and place != call.site.place
+    )
+    return call.lines_up() and others_keep and all(value.ndim <= reach for value in dense)
+
+
+def _lifted(call: RaggedCall) -> tuple[list[Any], torch.Tensor]:
+    """The arguments with each buffer as a batch of one item, so that every dim means the same."""
+    concat, front = call.like.concat, (None,) * call.rank
+    values = [
+        (concat if x is call.like else x.concat)[front] if isinstance(x, RaggedBatch) else x
+        for x in call.values
+    ]
+    return values, concat
+
+
+def _on_buffer(call: RaggedCall) -> Any:
+    values, concat = _lifted(call)
+    result = call.invoke(values)
+    if call.declaration.action in _WRITES:
+        call.like._write_back(concat)
+        return call.like
+    if call.like._starts is not None and len(call.batches) == 1 and call.rule.moves:
+        # A view of the features of a view stays one.
+        values[call.site.place] = call.like._buffer[(None,) * call.rank]
+        if torch.is_tensor(result) and torch._C._is_alias_of(result, concat):  # type: ignore[attr-defined]
+            return call.like._like(
+                _lowered(call.invoke(values), call.rank), None, call.like._starts
+            )
+    return map_outputs(lambda x: call.like._like(_lowered(x[0], call.rank)), [result])
+
+
+def _lowered(result: torch.Tensor, rank: int) -> torch.Tensor:
+    return result.reshape(result.shape[rank:])
+
+
+def _for_group(call: RaggedCall, value: Any, members: np.ndarray, shape: Any, kept: int) -> Any:
+    """A dense operand that has the batch dimension pairs with the items."""
+    if not any(value is paired for paired in call.paired()):
+        return value
+    value = to_leaf(value)
+    offset = call.like.ndim - value.ndim
+    if offset == 0 and value.shape[0] != 1:
+        if value.shape[0] != len(call.like):
+            raise RuntimeError(
+                f"a tensor of {list(value.shape)} does not fit {len(call.like)} items"
+            )
+        value = value.index_select(0, torch.from_numpy(members).to(value.device))
+    for dim in range(max(1, offset), 0 if isinstance(call.rule, Matmul) else kept):
+        if value.shape[dim - offset] == call.like.shape[dim] != 1:
+            value = value.narrow(dim - offset, 0, shape[dim])
+    return value
+
+
+def _by_groups(call: RaggedCall, independent: int) -> Any:
+    call.lines_up()
+    like = call.like
+    if any(batch.ndim != like.ndim for batch in call.batches) and call.rule.keeps_shapes:
+        raise RuntimeError("the NestedTensors have different numbers of dimensions")
+    groups = Groups(np.concatenate([batch._layout.sizes for batch in call.batches], 1))
+    parts = {id(batch): groups.dense_parts(batch) for batch in call.batches}
+    writes = call.declaration.action in _WRITES
+    if writes:
+        parts[id(like)] = [part.clone() for part in parts[id(like)]]
+    results = []
+    for number, members in enumerate(groups.members):
+        shape = parts[id(like)][number].shape
+        values = [
+            parts[id(x)][number]
+            if id(x) in parts
+            else _for_group(
+                call, x, members, shape, like.ndim if call.rule.keeps_shapes else independent
+            )
+            for x in call.values
+        ]
+        results.append(call.invoke(values))
+    if writes:
+        like._buffer[like._rows()] = _with_rank(groups.as_ragged(results, like), call.rank).concat
+        return like
+
+    dims = call.rule.dims(call.site) if isinstance(call.rule, Along) else []
+    dims = _dims_indexed_away(call) if call.declaration.action == Action.INDEX else dims
+    covers_ragged = set(range(1, call.rank + 1)) <= set(dims)
+
+    def join(outputs: list[torch.Tensor]) -> Any:
+        is_reduced = getattr(call.rule, "reduces", False) or outputs[0].ndim < like.ndim
+        is_dense = outputs[0].ndim == 1 or (covers_ragged and is_reduced)
+        return (groups.as_dense if is_dense else groups.as_ragged)(outputs, like)
+
+    return map_outputs(join, results)
+
+
+def _dims_indexed_away(call: RaggedCall) -> list[int]:
+    parts = [part for part in parts_of(call.args[1], call.like.ndim) if part is not None]
+    return [dim for dim, part in enumerate(parts) if isinstance(part, (int, np.integer))]
+
+
+def _across_items(call: RaggedCall) -> Any:
+    """What involves the batch dimension: a reduction of everything ragged, or a move of items."""
+    rule, like = call.rule, call.like
+    dims = rule.dims(call.site) if isinstance(rule, Along) else []
+    covers_rows = set(range(call.rank + 1)) <= set(dims) and call.site.place == 0
+    joins_rows = call.name == "flatten" or (getattr(rule, "reduces", False) and not rule.pairs)
+    if covers_rows and joins_rows and len(call.batches) == 1:
+        return call.invoke(_lifted(call)[0])
+    if isinstance(rule, Reshape) and call.site.place == 0 and len(call.batches) == 1:
+        return _reshape(call)
+    if isinstance(rule, MoveAlong) and dims == [0] and call.site.place == 0 and not rule.pairs:
+        numbers = torch.arange(len(like), device="cpu").view(-1, *[1] * (like.ndim - 1))
+        moved = call.invoke([numbers, *on_cpu(tuple(call.values[1:]))])
+
+        def take(outputs: list[torch.Tensor]) -> Any:
+            rank = outputs[0].ndim - like.ndim + 1
+            if rank > 1:
+                raise call.refusal()
+            is_view = torch._C._is_alias_of(outputs[0], numbers)  # type: ignore[attr-defined]
+            return like._take(outputs[0].reshape(outputs[0].shape[:rank]).numpy(), is_view)
+
+        return map_outputs(take, [moved])
+    raise call.refusal()
+
+
+def _reshape(call: RaggedCall) -> torch.Tensor:
+    """Only to `(-1, ...)`, with the batch and ragged dimensions joined."""
+    sizes = call.values[1] if len(call.values) == 2 else call.values[1:]
+    sizes = [sizes] if isinstance(sizes, int) else sizes
+    is_flat = call.name == "ravel" or (isinstance(sizes, (list, tuple)) and list(sizes[:1]) == [-1])
+    if not is_flat or math.prod(call.like._tail) % max(1, math.prod(sizes[1:])):
+        raise call.refusal()
+    return call.invoke(_lifted(call)[0])
+
+
+def _join(call: RaggedCall, rule: Joins) -> RaggedBatch:
+    parts, like = call.site.argument(0, ["tensors"]), call.like
+    way = rule.along(like.ndim, call.site)
+    if way is None or way == (True, 0) or call.kwargs.get("out") is not None:
+        raise call.refusal()
+    if any(part.ndim != like.ndim for part in parts):
+        raise RuntimeError("the batches have different numbers of dimensions")
+    batches = [x if isinstance(x, RaggedBatch) else _as_batch(x, like) for x in parts]
+    if way[1] > 0:
+        if any(len(batch) != len(like) for batch in batches):
+            raise RuntimeError("the batches have different numbers of items")
+        groups = Groups(np.concatenate([batch._layout.sizes for batch in batches], 1))
+        join = torch.stack if way[0] else torch.cat
+        joined = [join(row, way[1]) for row in zip(*map(groups.dense_parts, batches))]
+        return groups.as_ragged(joined, like)
+    batches = [batch for batch in batches if len(batch)] or [like]
+    differing = [d for x in batches for d in range(1, x.ndim) if x.shape[d] != batches[0].shape[d]]
+    rank = max([*differing, *[batch._layout.rank for batch in batches]])
+    batches = [x if x._layout.rank == rank else _with_rank(x, rank) for x in batches]
+    layout = RaggedLayout(np.concatenate([batch._layout.sizes for batch in batches]))
+    return like._like(torch.cat([batch.concat for batch in batches]), layout)
+
+
+def _as_batch(dense: torch.Tensor, like: RaggedBatch) -> RaggedBatch:
+    rank = min(1, dense.ndim - 1)
+    layout = RaggedLayout(np.full((len(dense), rank), dense.shape[rank], np.int64))
+    return like._like(dense.flatten(0, rank), layout)
+
+
+def _equal(left: Any, right: Any) -> bool:
+    if not isinstance(left, RaggedBatch) or not isinstance(right, RaggedBatch):
+        return False
+    if left.shape != right.shape:
+        return False
+    rank = max(left._layout.rank, right._layout.rank)
+    left, right = _with_rank(left, rank), _with_rank(right, rank)
+    return left._layout.same_as(right._layout) and torch.equal(left.concat, right.concat)

@@ -1,0 +1,1 @@
+"""The executor, and the procedure for each action of the table."""

@@ -1,0 +1,184 @@
+"""The executor: it binds a call once, and each later step only settles positions.
+
+    bind -> kernel -> prepare -> torch on what is pending -> labels -> build
+
+`prepare` and the last two steps are the Python of the operation's `Procedure`. They are skipped
+when they would have nothing to do. `traced.py` has the same order of steps for torch.compile.
+"""
+
+cimport cython
+
+from treetensor_cy._kernels.cells cimport pass_columns_on
+from treetensor_cy._kernels.kernel cimport Kernel
+from treetensor_cy._kernels.pack cimport packed_tree
+from treetensor_cy._kernels.torch_state cimport Mode, read_mode
+from treetensor_cy._walk.call cimport Binding, Call, bind_call, holds_tree
+from treetensor_cy._walk.node cimport open_node, pack_of
+from treetensor_cy._walk.tags cimport TENSOR, TREE, Rules, tag_of
+
+from treetensor_cy._ops.procedure import first_argument_first
+from treetensor_cy._ops.procedures import PROCEDURES
+from treetensor_cy._walk import containers
+
+
+cdef Rules RULES = containers.TREE_RULES
+cdef dict NO_KEYWORDS = {}
+
+
+@cython.final
+cdef class Executor:
+    """Runs one `Operation`. It keeps in C fields what the table says about it."""
+
+    cdef readonly object op
+    cdef object procedure, target, choose, family, overrides, own_keywords
+    cdef dict variants
+    cdef Kernel kernel
+    cdef Binding binding
+    cdef bint checks_pending, checks_labels, writes, builds_tree, keeps_shapes
+
+    def __init__(self, op):
+        self.op = op
+
+    cdef int load(self) except -1:
+        """On first use, since a program calls few of the many operations."""
+        op = self.op
+        declaration, procedure = op.declaration, PROCEDURES[op.declaration.action]
+        self.target, self.choose, self.kernel = op.target, declaration.choose, declaration.kernel
+        self.family, self.overrides = op.library.tree, op.library.overrides
+        self.variants, self.own_keywords = {}, declaration.own_keywords
+        self.binding = Binding(op.library.data_tag, False, procedure.is_strict)
+        self.checks_pending, self.writes = procedure.checks_pending, procedure.writes
+        self.checks_labels = procedure.checks_labels(declaration.rows)
+        self.builds_tree, self.keeps_shapes = procedure.builds_tree, declaration.rows.keeps_shapes
+        self.procedure = procedure
+        return 0
+
+    def run(self, tuple args not None, dict kwargs not None):
+        return self.dispatch(args, kwargs)
+
+    def run_if_tree(self, tuple args not None, dict kwargs not None):
+        """For a mirrored function, which is the library's own if it is given no tree."""
+        for value in args:
+            if holds_tree(value):
+                return self.dispatch(args, kwargs)
+        for value in kwargs.values():
+            if holds_tree(value):
+                return self.dispatch(args, kwargs)
+        return self.op.target(*args, **kwargs)
+
+    def run_builtin(self, target, tuple args not None, dict kwargs not None):
+        """With no regard to overrides, and with `target` as what each leaf gets."""
+        if self.procedure is None:
+            self.load()
+        return self.variant_for(args, kwargs).execute(target, args, kwargs)
+
+    cdef object dispatch(self, tuple args, dict kwargs):
+        if self.procedure is None:
+            self.load()
+        if self.overrides:
+            override = self.op.override()
+            if override is not None:
+                return override(*args, **kwargs)
+        if not args:
+            args, kwargs = first_argument_first(kwargs)
+        return self.variant_for(args, kwargs).execute(self.target, args, kwargs)
+
+    cdef Executor variant_for(self, tuple args, dict kwargs):
+        if self.choose is None and not (kwargs and "out" in kwargs):
+            return self
+        name = self.op.variant_name(args, kwargs)
+        if name is None:
+            return self
+        cdef Executor variant = self.variants.get(name)
+        if variant is None:
+            variant = Executor(self.op.variant(name))
+            variant.load()
+            self.variants[name] = variant
+        return variant
+
+    cdef object execute(self, target, tuple args, dict kwargs):
+        cdef Mode mode
+        cdef Binding binding = self.binding
+        cdef bint is_fast = self.kernel is not None and read_mode(&mode)
+        cdef dict options = NO_KEYWORDS
+        if kwargs and not self.own_keywords.isdisjoint(kwargs):
+            options = {key: kwargs[key] for key in kwargs if key in self.own_keywords}
+            kwargs = {key: kwargs[key] for key in kwargs if key not in self.own_keywords}
+        elif is_fast and self.kernel.has_shortcut and any_packed(args):
+            result = self.kernel.shortcut(target, self.family, args, kwargs, &mode)
+            if result is not None:
+                return result
+        if self.writes and args and tag_of(RULES, args[0]) == TREE:
+            open_node(args[0])
+
+        cdef Call call = None
+        binding.peek = is_fast and self.kernel.reads_packs
+        try:
+            call = bind_call(args, kwargs, binding, RULES)
+            call.op, call.target, call.options = self.op, target, options
+            if is_fast:
+                self.kernel.run(call, self.family, &mode)
+            if call.answer is None and self.needs_preparing(call):
+                call.open_pending()
+                self.procedure.prepare(call)
+            if call.answer is None:
+                self.run_pending(call)
+        except Exception as error:
+            return self.procedure.recover(call, error)
+        finally:
+            if call is not None:
+                call.planned = None  # it may refer back to the call
+        return self.result_of(call) if call.answer is None else call.answer
+
+    cdef bint needs_preparing(self, Call call) except -1:
+        if call.labels and self.checks_labels:
+            return True
+        if self.writes and (call.was_spread or call.places[0].argument != 0):
+            return True
+        if call.count_pending() == 0:
+            return False
+        if call.irregular or call.leading or (call.has_arrays and self.binding.data_tag == TENSOR):
+            return True
+        return self.checks_pending and not call.is_vouched_for
+
+    cdef int run_pending(self, Call call) except -1:
+        if not self.writes:
+            call.run(call.target)
+            return 0
+        # No Python code runs from here on, unless a leaf brings its own, so no signal can stop it.
+        if call.planned is not None:
+            call.planned.commit()
+        try:
+            call.run(call.target)
+        except Exception as error:
+            self.procedure.report_written(call, error)
+            raise
+        interruption = None
+        for commit in call.commits:
+            try:
+                commit()
+            except KeyboardInterrupt as caught:
+                interruption = caught
+                commit()
+        if interruption is not None:
+            raise interruption
+        return 0
+
+    cdef object result_of(self, Call call):
+        if not self.builds_tree:
+            return self.procedure.finish(call)
+        if call.labels and (call.has_columns or self.checks_labels or call.irregular):
+            if not (self.keeps_shapes and not self.checks_labels and pass_columns_on(call)):
+                self.procedure.move_labels(call)
+        if call.has_packed_results:
+            return packed_tree(call.structure, self.family, call.results, None)
+        if call.results_are_data:
+            return call.structure.build(call.results, self.family)
+        return self.procedure.finish(call)
+
+
+cdef inline bint any_packed(tuple args) except -1:
+    for value in args:
+        if tag_of(RULES, value) == TREE:
+            return pack_of(value) is not None
+    return False

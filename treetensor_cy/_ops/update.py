@@ -1,0 +1,238 @@
+"""Operations in place, and into `out=`: check everything that can be checked, then write."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import operator
+from typing import Any
+
+import numpy as np
+import torch
+
+from .._kernels import hazards
+from .._leaves import array
+from .._leaves.dense import check_not_expanded, check_writable, has_memory, is_plain
+from .._leaves.kinds import data_kind
+from .._leaves.rows import pad_leading
+from .._table.operation import Args, Kwargs
+from .._table.rules import RANDOM, Rule
+from .._walk import errors, walk
+from .._walk.call import Call
+from .._walk.traced import invoke
+from .assign import check_destination, plan_label_writes
+from .procedure import Procedure, check_label_stays, check_labels_agree, for_each_label
+from .ties import untangle
+
+
+class InPlace(Procedure):
+    checks_pending = writes = True
+    builds_tree = False
+
+    def checks_labels(self, rule: Rule) -> bool:
+        return not rule.keeps_shapes
+
+    def prepare(self, call: Call) -> None:
+        check_destination(call)
+        super().prepare(call)
+        if not call.op.declaration.rows.keeps_shapes:
+            for_each_label(call, check_label_stays)
+
+    def finish(self, call: Call) -> Any:
+        return call.operands[0]
+
+
+class Update(InPlace):
+    def prepare(self, call: Call) -> None:
+        super().prepare(call)
+        self.check_data(call)
+
+    def check_data(self, call: Call) -> None:
+        if call.is_traced or call.op.library.is_numpy:
+            untangle(call, same_place_is_safe=True, copies_sources=False)
+            _compute_on_copies(call)
+        elif len(call.results) > 1:
+            untangle(call, same_place_is_safe=True)
+            if call.op.declaration.can_rehearse:
+                is_elementwise = call.op.declaration.rows.keeps_shapes
+                _rehearse(call, _doubtful(call) if is_elementwise else call.pending_positions())
+
+
+class Copy(Update):
+    def checks_labels(self, rule: Rule) -> bool:
+        return True
+
+    def check_data(self, call: Call) -> None:
+        label_commits = plan_label_writes(call) if len(call.operands) > 1 and call.labels else []
+        super().check_data(call)
+        call.commits = [*call.commits, *label_commits]
+
+
+def _compute_on_copies(call: Call) -> None:
+    """A failure then writes nothing, and overlaps do no harm. A compiler removes the copies."""
+    target, positions = call.target, call.pending_positions()
+
+    def on_copy(leaf: Any, *args: Any, **kwargs: Any) -> Any:
+        if call.op.library.is_numpy:
+            array.check_writable(leaf)
+        copy = leaf.copy() if call.op.library.is_numpy else leaf.clone()
+        invoke(target, (copy, *args), kwargs)
+        return copy
+
+    call.run(on_copy)
+    pairs = [(call.leaves[0][position], call.results[position]) for position in positions]
+    call.commits = [
+        functools.partial(operator.setitem, leaf, ..., result)
+        if isinstance(leaf, np.ndarray)
+        else functools.partial(leaf.copy_, result)
+        for leaf, result in pairs
+    ]
+
+
+def _doubtful(call: Call) -> list[int]:
+    return sorted(hazards.doubtful_positions(call, call.planned is not None))
+
+
+def _traits(value: Any, with_shape: bool) -> Any:
+    if not isinstance(value, torch.Tensor):
+        return id(value) if with_shape else type(value)
+    return value.dtype, value.device, value.shape if with_shape else value.ndim == 0
+
+
+def _check_shapes(args: Args, kwargs: Kwargs) -> None:
+    shape = args[0].shape
+    for value in (*args, *kwargs.values()):
+        if data_kind(value) is not None and value.shape != shape:
+            pairs = zip(reversed(value.shape), reversed(shape))
+            if value.ndim > len(shape) or any(n not in (1, m) for n, m in pairs):
+                raise RuntimeError(
+                    f"an operand of shape {list(value.shape)} does not fit a leaf of {list(shape)}"
+                )
+
+
+def _memory_of(value: Any) -> Any:
+    kind = data_kind(value)
+    return value if kind is None else kind.memory(value)
+
+
+def _one_element(value: Any) -> Any:
+    """With no elements, torch would skip some of its checks."""
+    if not isinstance(value, torch.Tensor) or value.ndim == 0:
+        return value
+    return torch.ones(1, dtype=value.dtype, device=value.device)
+
+
+def _rehearse(call: Call, positions: list[int]) -> None:
+    """Raise what torch would raise at these positions, without writing."""
+    seen: set[Any] = set()
+    call.open()
+    for position in positions:
+        try:
+            _rehearse_one(call, *pad_leading(*call.arguments(position), call.leading), seen)
+        except Exception as error:
+            errors.add_path(error, call.structure.path(position))
+            errors.extend_message(error, "nothing was written")
+            raise
+
+
+def _rehearse_one(call: Call, args: Args, kwargs: Kwargs, seen: set[Any]) -> None:
+    rule, leaf = call.op.declaration.rows, _memory_of(args[0])
+    if not isinstance(leaf, torch.Tensor) or leaf.layout != torch.strided:
+        return
+    values = [_memory_of(value) for value in (*args, *kwargs.values())]
+    check_writable(leaf, values)
+    if rule.keeps_shapes:
+        _check_shapes(args, kwargs)
+    if rule.keeps_shapes and call.op.name not in ("fill_", "zero_", "masked_fill_"):
+        check_not_expanded(leaf)
+    traits = tuple(_traits(value, not rule.keeps_shapes) for value in values)
+    # Scratch memory cannot stand in for a subclass, such as a DTensor.
+    if traits in seen or not all(map(is_plain, values)):
+        return
+    seen.add(traits)
+    if rule.keeps_shapes:
+        values = [leaf.new_ones(1), *map(_one_element, values[1:])]
+    else:
+        values = [torch.empty_like(args[0]), *args[1:], *kwargs.values()]
+    named = dict(zip(kwargs, values[len(args) :]))
+    with _same_random_state(leaf, named) if rule is RANDOM else contextlib.nullcontext():
+        invoke(call.target, tuple(values[: len(args)]), named)
+
+
+def _same_random_state(leaf: torch.Tensor, kwargs: Kwargs) -> Any:
+    """A context after which the real call draws the numbers that it would have drawn."""
+    kwargs.pop("generator", None)
+    if leaf.is_cpu or leaf.is_meta:
+        return torch.random.fork_rng([])
+    return torch.random.fork_rng([leaf.device], device_type=leaf.device.type)
+
+
+class Redescribe(InPlace):
+    """`unsqueeze_`, `requires_grad_` and others that leave the values alone."""
+
+    def prepare(self, call: Call) -> None:
+        super().prepare(call)
+        if call.is_traced:
+            return
+        first_at: dict[int, int] = {}
+        for position in call.pending_positions():
+            (leaf, *rest), named = call.arguments(position)
+            if first_at.setdefault(id(leaf), position) != position:
+                call.set_result(position, leaf)
+                continue
+            with errors.at_path(call.structure, position):
+                if call.op.name in ("resize_", "resize_as_"):
+                    _check_resize(call.target, leaf, rest, named)
+                elif call.op.declaration.can_rehearse:
+                    invoke(call.target, (leaf.detach(), *rest), named)
+
+
+def _check_resize(target: Any, leaf: Any, args: list[Any], kwargs: Kwargs) -> None:
+    """torch sets the new shape before it finds that it cannot grow, then reads past the end."""
+    if not isinstance(leaf, torch.Tensor):
+        raise TypeError("a ragged leaf cannot be resized")
+    trial = torch.empty_like(leaf, device="meta").requires_grad_(leaf.requires_grad)
+    args = [x.to("meta") if isinstance(x, torch.Tensor) else x for x in args]
+    needed = (
+        leaf.storage_offset() + invoke(target, (trial, *args), kwargs).numel()
+    ) * leaf.itemsize
+    if _is_fixed(leaf) and needed > leaf.untyped_storage().nbytes():
+        raise RuntimeError(
+            "this tensor's memory belongs to an array, a file or another process, and is not "
+            "resizable; clone() it first"
+        )
+
+
+def _is_fixed(leaf: Any) -> bool:
+    return torch.is_tensor(leaf) and has_memory(leaf) and not leaf.untyped_storage().resizable()
+
+
+class FillOut(Procedure):
+    checks_pending = True
+    builds_tree = False
+
+    def checks_labels(self, rule: Rule) -> bool:
+        return True
+
+    def prepare(self, call: Call) -> None:
+        out = call.given()[1]["out"]
+        if not walk.has_tree((out,), {}):
+            found = type(out).__name__
+            raise TypeError(f"{call.op.title} of a tree needs a tree as out=, got {found}")
+        super().prepare(call)
+        for_each_label(call, check_labels_agree)
+        for_each_label(call, check_label_stays)
+        if not call.is_traced:
+            fixed = [leaf for leaf in walk.leaves_of(out) if _is_fixed(leaf)]
+            call.options = {"fixed": [(leaf, leaf.shape, leaf.stride()) for leaf in fixed]}
+
+    def finish(self, call: Call) -> Any:
+        out = call.given()[1]["out"]
+        return out[0] if call.op.library.is_numpy and type(out) is tuple and len(out) == 1 else out
+
+    def recover(self, call: Call | None, error: Exception) -> Any:
+        # As in `resize_`, torch has already changed the shape of a tensor that could not grow.
+        for leaf, shape, strides in () if call is None else call.options.get("fixed", ()):
+            if leaf.shape != shape:
+                leaf.as_strided_(shape, strides)
+        raise error

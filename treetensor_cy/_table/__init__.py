@@ -1,0 +1,1 @@
+"""What each operation is: its action, its effect on rows and its kernel."""

@@ -1,0 +1,1 @@
+"""The tree classes, and the wrappers generated from torch and numpy."""

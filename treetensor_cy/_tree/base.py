@@ -1,0 +1,292 @@
+"""What all trees share: the mapping interface, attribute access and key tools."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Callable, ItemsView, Iterator, KeysView, MutableMapping, ValuesView
+from typing import Any, ClassVar, TypeVar
+
+from .._walk import paths, walk
+from .._walk.containers import TREE_RULES
+from .._walk.errors import Path, bad_key, format_path
+from .._walk.node import Node, Shadowable, speed_up_attributes
+from . import display
+
+_T = TypeVar("_T", bound="Tree")
+_REQUIRED: Any = object()
+
+# Integrations that must hear of every tree class, users' subclasses included.
+subclass_hooks: list[Callable[[type], None]] = []
+
+
+class Member(Shadowable):
+    """A method or property that yields to a key of the same name.
+
+    The C attribute lookup unwraps it; `__get__` serves torch.compile, `super()` and the class.
+    """
+
+    __slots__ = ("name", "getter")
+
+    def __init__(self, name: str, target: Any) -> None:
+        self.name, self.target = name, target
+        self.getter = target.fget if isinstance(target, property) else None
+
+    def __get__(self, tree: Any, owner: Any = None) -> Any:
+        if tree is None:
+            return self.target
+        items = walk.children(tree)
+        if self.name in items:
+            return items[self.name]
+        if self.getter is not None:
+            return self.getter(tree)
+        return functools.partial(self.target, tree)
+
+
+def add_member(cls: type, name: str, target: Any) -> None:
+    setattr(cls, name, target if _is_reserved(name) else Member(name, target))
+
+
+def _is_reserved(name: str) -> bool:
+    return name.startswith("_") or name in ("keys", "items")
+
+
+def yield_to_keys(cls: type[_T]) -> type[_T]:
+    for name, target in list(vars(cls).items()):
+        if not _is_reserved(name):
+            add_member(cls, name, target)
+    return cls
+
+
+def copy_nodes(tree: Any, family: Any = None) -> Any:
+    leaves, structure = walk.flatten(tree, type(tree)._rules)
+    return structure.build(leaves, family or type(tree)._family())
+
+
+@yield_to_keys
+class Tree(Node):
+    """A mutable mapping from strings to leaves and subtrees.
+
+    Any public name can be a key and hide the method, so this library never calls a public
+    method on a tree: it writes `Tree.get(tree, key)`.
+    """
+
+    __slots__ = ()
+    __hash__ = None  # type: ignore[assignment]
+    _rules: ClassVar[Any] = TREE_RULES
+    # Leaves of exactly this type need no conversion.
+    _ready: ClassVar[type | None] = None
+    _holds_data: ClassVar[bool] = False  # tensors or arrays, rather than Python values
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        speed_up_attributes(cls)
+        for hook in subclass_hooks:
+            hook(cls)
+
+    def __init__(self, data: Any = None) -> None:
+        data = {} if data is None else data
+        if not walk.is_tree(data):
+            raise TypeError(f"{type(self).__name__} needs a mapping, got {type(data).__name__}")
+        walk.set_children(self, walk.children(self._convert(data)))
+
+    @classmethod
+    def _family(cls) -> type[Tree]:
+        """The class that plain mappings become inside this tree."""
+        raise NotImplementedError
+
+    @classmethod
+    def _convert(cls, value: Any) -> Any:
+        """New nodes over the converted leaves of `value`."""
+        leaves, structure = walk.flatten(value)
+        return structure.build(leaves, cls._family())
+
+    @classmethod
+    def _adopt(cls, path: Path, value: Any) -> Any:
+        if type(value) is cls._ready or isinstance(value, cls._family()):
+            return value
+        # Converted under its own path, so that an error names the whole of it.
+        name = format_path(path)
+        return walk.children(cls._convert({name: value}))[name]
+
+    def _index(self, index: Any) -> Any:
+        raise bad_key(index)
+
+    def _write(self, index: Any, value: Any) -> None:
+        raise bad_key(index)
+
+    def __getitem__(self, key: Any) -> Any:
+        if type(key) is str:
+            items = walk.children(self)
+            if key in items:
+                return items[key]
+        elif type(key) is int or type(key) is slice or not paths.is_path(key):
+            return self._index(key)
+        return paths.get(self, paths.as_path(key))
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        if type(key) is int or not paths.is_path(key):
+            return self._write(key, value)
+        path = paths.as_path(key)
+        value = self._adopt(path, value)
+        if len(path) == 1:
+            walk.children(self)[path[0]] = value
+        else:
+            paths.put(self, path, value, functools.partial(walk.new_tree, self._family()))
+
+    def __delitem__(self, key: Any) -> None:
+        paths.remove(self, paths.as_path(key))
+
+    def __contains__(self, key: object) -> bool:
+        if not paths.is_path(key):
+            return False
+        path = paths.as_path(key)
+        return paths.find(self, path)[1] == len(path)
+
+    def __len__(self) -> int:
+        return len(walk.children(self))
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(walk.children(self))
+
+    def __reversed__(self) -> Iterator[str]:
+        return reversed(walk.children(self))
+
+    def __getattr__(self, name: str) -> Any:
+        message = f"{type(self).__name__} has no key or attribute {name!r}"
+        if name.startswith("__") and name.endswith("__"):
+            raise AttributeError(message)
+        items = walk.children(self)
+        if name in items:
+            return items[name]
+        raise AttributeError(f"{message}; {paths.nearest_keys(name, items)}")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("keys", "items"):
+            raise AttributeError(f"t.{name} is always the method; write t[{name!r}] = value")
+        if name[:2] == "__" and name.endswith("__"):
+            return object.__setattr__(self, name, value)
+        items = walk.children(self)
+        if name not in items:
+            declared = getattr(type(self), name, None)
+            if isinstance(declared, property) and declared.fset is not None:
+                return declared.fset(self, value)
+        items[name] = value if type(value) is self._ready else self._adopt((name,), value)
+
+    def __delattr__(self, name: str) -> None:
+        items = walk.children(self)
+        if name not in items:
+            raise AttributeError(f"no key {name!r} to delete; {paths.nearest_keys(name, items)}")
+        del items[name]
+
+    def __dir__(self) -> list[str]:
+        return sorted({*dir(type(self)), *(key for key in self if key.isidentifier())})
+
+    def _ipython_key_completions_(self) -> list[str]:
+        return list(self)
+
+    def __array__(self, *args: Any, **kwargs: Any) -> Any:
+        # numpy would otherwise make an array of the keys.
+        raise TypeError("a tree is not one array; convert its leaves, as t.numpy() does")
+
+    def __getitems__(self, indices: Any) -> None:
+        # What a DataLoader calls on its dataset.
+        raise TypeError("len() of a tree counts its keys, not its rows; use ttorch.Dataset(tree)")
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        from .._storage.pickling import reduce_tree  # which builds on the tree classes
+
+        return reduce_tree(self, protocol)
+
+    __repr__ = display.draw
+    _repr_html_ = display.to_html
+    summary = display.summary
+
+    def __copy__(self: _T) -> _T:
+        return copy_nodes(self)
+
+    def __deepcopy__(self: _T, memo: dict[int, Any]) -> _T:
+        leaves, structure = walk.flatten(self)
+        return structure.build(copy.deepcopy(leaves, memo), self._family())
+
+    def keys(self) -> KeysView[str]:
+        return walk.children(self).keys()
+
+    def items(self) -> ItemsView[str, Any]:
+        return walk.children(self).items()
+
+    def values(self) -> ValuesView[Any]:
+        return walk.children(self).values()
+
+    def get(self, key: Any, default: Any = None) -> Any:
+        """The value at a key or path, or `default`."""
+        return self[key] if key in self else default  # noqa: SIM401
+
+    def pop(self, key: Any, default: Any = _REQUIRED) -> Any:
+        """Remove and return the value at a key or path."""
+        if default is not _REQUIRED and key not in self:
+            return default
+        return paths.remove(self, paths.as_path(key))
+
+    def popitem(self) -> tuple[str, Any]:
+        return walk.children(self).popitem()
+
+    def clear(self) -> None:
+        walk.children(self).clear()
+
+    def setdefault(self, key: Any, default: Any = None) -> Any:
+        path = paths.as_path(key)
+        if path not in self:
+            self[path] = default
+        return self[path]
+
+    def update(self, other: Any = (), /, **more: Any) -> None:
+        """Merge nested keys. Nothing changes if any value is refused."""
+        updates = {**dict(other.items() if walk.is_tree(other) else other), **more}
+        walk.flatten(updates)  # refuses bad keys and cycles
+        adopted = {key: self._adopt((key,), value) for key, value in updates.items()}
+        paths.merge(self, adopted)
+
+    def copy(self: _T) -> _T:
+        """New nodes over the same leaves."""
+        return copy_nodes(self)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain nested dicts over the same leaves."""
+        return copy_nodes(self, dict)
+
+    json = to_dict
+
+    def leaves(self) -> list[Any]:
+        """Every leaf in key order, constants and Columns included."""
+        return walk.leaves_of(self)
+
+    def paths(self) -> list[Path]:
+        """The path of each of `leaves()`, as a tuple of keys and indices."""
+        return walk.flatten(self)[1].paths()
+
+    def pick(self: _T, *keys: Any) -> _T:
+        """New nodes with only these keys or paths."""
+        chosen = paths.under_any(self, keys)
+        return paths.select(self, lambda path, _: chosen(path))
+
+    def omit(self: _T, *keys: Any) -> _T:
+        """New nodes without these keys or paths."""
+        chosen = paths.under_any(self, keys)
+        return paths.select(self, lambda path, _: not chosen(path))
+
+    def flatten_keys(self: _T, sep: str = ".") -> _T:
+        """One level, with keys such as `"obs.image"`."""
+        flat: dict[str, Any] = {}
+        paths.join_keys(copy_nodes(self), sep, "", flat)
+        return walk.new_tree(type(self), flat)
+
+    def unflatten_keys(self: _T, sep: str = ".") -> _T:
+        """The inverse of `flatten_keys`."""
+        nested: dict[str, Any] = {}
+        paths.split_keys(copy_nodes(self, dict), sep, (), nested)
+        leaves, structure = walk.flatten(nested)
+        return walk.new_tree(type(self), walk.children(structure.build(leaves, self._family())))
+
+
+MutableMapping.register(Tree)

@@ -1,0 +1,162 @@
+"""The tree of tensors."""
+
+from __future__ import annotations
+
+import functools
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from .._leaves.convert import to_leaf
+from .._ops import traced
+from .._ops.executor import Executor
+from .._table.declarations import TABLE, declaration_of, table_name
+from .._table.members import named
+from .._table.operation import Action, Args, Function, Library, Operation
+from .._table.registry import TorchFuncRegistry
+from .._walk import paths, walk
+from .._walk.containers import TENSOR, TensorLike, as_dataclass
+from .base import yield_to_keys
+from .batches import Batch
+from .members import builtin_for, function_for, mirrors
+from .setters import SETTERS
+from .values import Object, Size
+
+if TYPE_CHECKING:
+    from .generated_members import GeneratedMembers
+
+    class _Base(GeneratedMembers, Batch): ...
+
+else:
+    _Base = Batch
+
+tree_functions = TorchFuncRegistry("tree_functions")
+
+
+def _torch_library(cls: type) -> Library:
+    data_types = (torch.Tensor, TensorLike)
+    overrides = tree_functions.custom
+    return Library(False, TENSOR, data_types, to_leaf, declaration_of, overrides, cls, Size, Object)
+
+
+def _method(library: Library, name: str, target: Any) -> Operation:
+    """An override of `torch.Tensor.<name>` or of `torch.<name>` replaces the method."""
+    aliases = (getattr(torch.Tensor, name, None), vars(torch).get(name))
+    return Operation(name, target, library, tuple(filter(callable, aliases)))
+
+
+def _accepting_children(init: Any) -> Any:
+    """A subclass's own `__init__` does not know the keyword that `dataclasses.replace` passes."""
+
+    @functools.wraps(init)
+    def initialise(self: Any, *args: Any, **kwargs: Any) -> None:
+        (Tensor.__init__ if "__children__" in kwargs else init)(self, *args, **kwargs)
+
+    return initialise
+
+
+@mirrors(torch.Tensor, _torch_library, _method, SETTERS)
+@yield_to_keys
+class Tensor(_Base):
+    """A tree of tensors that behaves like one tensor.
+
+    Builds new nodes and shares the tensors. Given no tree, it returns a `torch.Tensor`.
+
+    >>> batch = Tensor({"obs": {"speed": [1.0, 2.0]}, "name": ["a", "b"]})
+    >>> (batch * 2)[1].obs.speed, batch[1].name
+    (tensor(4.), 'b')
+    """
+
+    __slots__ = ()
+    # Makes `ndarray + tree` come here rather than treat the tree as a sequence.
+    __array_ufunc__ = None
+    _ready = torch.Tensor
+    __dataclass_fields__, __dataclass_params__ = as_dataclass("__children__")
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if "__init__" in vars(cls):
+            cls.__init__ = _accepting_children(cls.__init__)  # type: ignore[method-assign]
+
+    def __new__(cls, data: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if type(data) is dict or data is None or cls is not Tensor or walk.is_tree(data):
+            return object.__new__(cls)
+        return torch.as_tensor(data, *args, **kwargs)
+
+    def __init__(
+        self, data: Any = None, dtype: Any = None, device: Any = None, *, __children__: Any = None
+    ) -> None:
+        if __children__ is not None:
+            return walk.set_children(self, dict(__children__))
+        data = {} if data is None else data
+        if dtype is None and device is None:
+            tree = walk.convert(data, Tensor, to_leaf, torch.Tensor)
+        else:
+            convert = functools.partial(to_leaf, dtype=dtype, device=device)
+            tree = walk.convert(data, Tensor, convert, None)
+        walk.set_children(self, walk.children(tree))
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Args = (), kwargs: Any = None) -> Any:
+        if func is torch.Tensor.where:
+            return _where_method(*args, **(kwargs or {}))
+        if walk.is_dynamo_compiling():
+            return traced.run(operation_for(func), args, kwargs or {})
+        return _executor_for(func).run(args, kwargs or {})
+
+    def where(self, condition: Any, other: Any) -> Any:
+        """`torch.where(condition, self, other)`."""
+        return _where_method(self, condition, other)
+
+    def floats(self) -> Any:
+        """New nodes over only the floating leaves."""
+        return paths.select(self, lambda _, x: walk.tag(x) == TENSOR and x.dtype.is_floating_point)
+
+    def numpy(self, *, force: bool = False) -> Any:
+        """A `treetensor_cy.numpy.ndarray` tree over the same memory."""
+        from ..numpy._tree import from_tensors  # numpy trees load on first use
+
+        return from_tensors(self, force=force)
+
+
+def operation_for(function: Any) -> Operation:
+    name = table_name(function)
+    is_method = function is getattr(torch.Tensor, name, None) and name in vars(torch)
+    aliases = (function, getattr(torch, name)) if is_method else (function,)
+    return Operation(name, function, Tensor._library, aliases)
+
+
+@functools.lru_cache(maxsize=4096)
+def _executor_for(function: Any) -> Executor:
+    return Executor(operation_for(function))
+
+
+def wrap_function(function: Any) -> Function:
+    return function_for(operation_for(function))
+
+
+_where = wrap_function(torch.where)
+
+
+def _where_method(input: Any, condition: Any, other: Any) -> Any:
+    """The method has its arguments in another order than the function."""
+    return _where(condition, input, other)
+
+
+def _builtin(function: Any) -> Function:
+    run = builtin_for(operation_for(function))
+    return named(lambda *args, **kwargs: run(function, args, kwargs), function.__name__, function)
+
+
+def _has_meaning_for_the_tree(name: str) -> bool:
+    whole = (Action.JOIN, Action.EQUAL, Action.CLOSE, Action.COUNT)
+    return name in vars(torch) and (f"{name}:whole" in TABLE or TABLE[name].action in whole)
+
+
+tree_functions.fallback = _builtin
+tree_functions.builtin.update(
+    {
+        vars(torch)[name]: _builtin(vars(torch)[name])
+        for name in filter(_has_meaning_for_the_tree, TABLE)
+    }
+)

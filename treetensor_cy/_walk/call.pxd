@@ -1,0 +1,56 @@
+from libcpp.vector cimport vector
+
+from treetensor_cy._walk.structure cimport Structure
+from treetensor_cy._walk.tags cimport Rules
+
+
+cdef struct Place:
+    Py_ssize_t argument  # index into `Call.values`
+    Py_ssize_t item      # index within that argument if it is a list, else -1
+
+
+cdef struct Binding:
+    int data_tag  # the `Tag` of the leaves that the operation works on
+    bint peek     # packed trees stay closed
+    bint strict   # no leaf spreads over a subtree
+
+
+cdef class Planned:
+    # The part of a write that a kernel has checked, and that can no longer fail.
+    cdef int commit(self) except -1
+
+
+cdef class Call:
+    # The public fields are described in call.pyi.
+    cdef readonly Structure structure
+    cdef readonly list operands, leaves, results
+    cdef public object op, target, answer, options, labels, commits, joined
+    cdef readonly object irregular, leading
+    cdef readonly bint was_spread, results_are_data, has_packed_results
+    cdef readonly Planned planned
+
+    cdef list values                # positional, then keyword arguments
+    cdef tuple keywords             # names of the keyword arguments, or None
+    cdef vector[Place] places       # where each operand stands among the arguments
+    cdef vector[char] pending       # per position: its result is still to come
+    cdef vector[Py_ssize_t] peeked  # operands whose leaves include stand-ins for packed ones
+    cdef Binding binding
+    cdef bint has_arrays            # an argument outside the trees is a numpy array
+    cdef bint has_columns           # a label is a Column that nothing has moved yet
+    cdef bint is_vouched_for        # a kernel found that the pending positions need no checks
+
+    cdef int align(self, lead, Rules rules) except -1
+    cdef list read_operand(self, matcher, Py_ssize_t k, bint peek)
+    cdef object spread_lead(self, list other_leaves)
+    cdef int sort_unusual(self, vector[Py_ssize_t]& positions) except -1
+    cdef int fill(self, list values, list leaves_by_operand, Py_ssize_t position) except -1
+    cdef object invoke(self, target, list values)
+    cdef int settle(self, Py_ssize_t position, result) except -1
+    cdef size_t count_pending(self) noexcept
+    cpdef open(self)
+    cpdef open_pending(self)
+    cpdef run(self, target, list only=*)
+
+
+cdef Call bind_call(tuple args, dict kwargs, Binding binding, Rules rules)
+cdef bint holds_tree(obj) except -1

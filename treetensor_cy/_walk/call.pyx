@@ -1,0 +1,400 @@
+"""Recursive apply: one call whose arguments hold trees becomes one call per leaf."""
+
+cimport cython
+from cpython.object cimport PyObject
+from cpython.sequence cimport PySequence_Fast_ITEMS
+
+from treetensor_cy._walk.tags cimport (
+    ARRAY,
+    COLUMN,
+    CONSTANT,
+    DICT,
+    LIST,
+    OTHER,
+    TENSOR,
+    TREE,
+    TUPLE,
+    Rules,
+    tag_of,
+)
+from treetensor_cy._walk.lists cimport push, replace, roomy_list
+from treetensor_cy._walk.match cimport Matcher, is_label, is_node, new_matcher
+from treetensor_cy._walk.node cimport pack_of
+from treetensor_cy._walk.structure cimport Packed, StandIn, new_structure
+
+import operator
+
+from treetensor_cy._walk import containers, errors
+
+
+cdef extern from "Python.h":
+    object PyObject_Vectorcall(object, PyObject**, size_t, PyObject*)
+    object PyObject_VectorcallMethod(object, PyObject**, size_t, PyObject*)
+
+
+cdef Rules TREE_RULES = containers.TREE_RULES
+cdef object Leading = containers.Leading
+cdef object getitem = operator.getitem
+
+
+cdef inline bint is_mapping(obj, int tag) except -1:
+    if tag == OTHER:
+        return TREE_RULES.container_of(obj).is_mapping
+    return tag == TREE or tag == DICT
+
+
+cdef inline bint is_argument_list(obj, int tag) except -1:
+    return tag == LIST or tag == TUPLE or (tag == OTHER and isinstance(obj, (list, tuple)))
+
+
+cdef bint holds_tree(obj) except -1:
+    cdef int tag = tag_of(TREE_RULES, obj)
+    if tag < TREE:
+        return False
+    if is_argument_list(obj, tag):
+        for item in obj:
+            if is_mapping(item, tag_of(TREE_RULES, item)):
+                return True
+    return is_mapping(obj, tag)
+
+
+def is_tree(obj):
+    """Whether `obj` is a tree or any other mapping."""
+    return is_mapping(obj, tag_of(TREE_RULES, obj))
+
+
+def has_tree(tuple args not None, dict kwargs not None):
+    for value in args:
+        if holds_tree(value):
+            return True
+    for value in kwargs.values():
+        if holds_tree(value):
+            return True
+    return False
+
+
+cdef inline Packed peek_at(obj):
+    return <Packed>pack_of(obj) if tag_of(TREE_RULES, obj) == TREE else None
+
+
+cdef class Planned:
+    cdef int commit(self) except -1:
+        raise NotImplementedError
+
+
+@cython.final
+@cython.freelist(4)
+cdef class Call:
+    """The arguments of one call, with their trees aligned leaf by leaf."""
+
+    is_traced = False
+
+    cdef int align(self, lead, Rules rules) except -1:
+        cdef int data_tag = self.binding.data_tag
+        cdef Packed pack = peek_at(lead) if self.binding.peek else None
+        cdef list first, other
+        if pack is None:
+            self.structure = new_structure()
+            first = self.structure.read(lead, rules, None)
+        else:
+            self.structure, first = pack.structure, pack.peek()
+            self.peeked.push_back(0)
+        self.leaves = roomy_list(len(self.operands))
+        push(self.leaves, <PyObject*>first)
+        self.pending.assign(len(first), 1)
+        cdef vector[Py_ssize_t] unusual
+        cdef Py_ssize_t i, k
+        for i in range(len(first)):
+            if tag_of(TREE_RULES, first[i]) != data_tag:
+                unusual.push_back(i)
+
+        cdef Matcher matcher = None
+        for k in range(1, len(self.operands)):
+            matcher = new_matcher(self.structure, False) if k == 1 else matcher
+            other = self.read_operand(matcher, k, self.binding.peek)
+            push(self.leaves, <PyObject*>other)
+            if not matcher.saw_others and data_tag == TENSOR:
+                continue
+            for i in range(len(first)):
+                if tag_of(TREE_RULES, other[i]) == data_tag:
+                    continue
+                unusual.push_back(i)
+                if not is_node(self.structure, other[i]):
+                    continue
+                if self.binding.strict or self.places[k].item >= 0:
+                    clash = f"{errors.format_path(self.structure.path(i))} should be a leaf"
+                    raise errors.differs(errors.Mismatch([], [], [clash]), k, True)
+                self.open()
+                self.was_spread, self.binding.peek = True, False
+                return self.align(self.spread_lead(self.leaves[k]), rules)
+        self.results = first[:]
+        return 0 if unusual.empty() else self.sort_unusual(unusual)
+
+    cdef int sort_unusual(self, vector[Py_ssize_t]& positions) except -1:
+        """Labels are set aside. Any other position is left for the conversion rule."""
+        cdef vector[char] seen = vector[char](self.pending.size(), 0)
+        cdef Py_ssize_t i
+        cdef bint any_column
+        cdef list labels = [], irregular = []
+        for i in positions:
+            seen[i] = True
+        for i in range(<Py_ssize_t>seen.size()):
+            if not seen[i]:
+                continue
+            any_column = False
+            for leaves in self.leaves:
+                value = (<list>leaves)[i]
+                if not is_label(value):
+                    irregular.append(i)
+                    break
+                any_column |= tag_of(TREE_RULES, value) == COLUMN
+            else:
+                labels.append(i)
+                self.pending[i] = 0
+                self.has_columns |= any_column
+        self.labels, self.irregular = labels, irregular
+        return 0
+
+    cdef list read_operand(self, matcher, Py_ssize_t k, bint peek):
+        cdef Matcher reader = <Matcher>matcher
+        cdef bint in_list = self.places[k].item >= 0
+        operand = self.operands[k]
+        cdef Packed pack = peek_at(operand) if peek else None
+        reader.saw_others = pack is not None
+        if pack is not None:
+            self.peeked.push_back(k)
+            if pack.structure.same_as(self.structure):
+                return pack.peek()
+            operand = pack.structure.build(pack.peek(), dict)
+        reader.broadcast = not (in_list or self.binding.strict)
+        reader.keep = self.leaves[0]
+        try:
+            return reader.match(operand)
+        except errors.Mismatch as mismatch:
+            raise errors.differs(mismatch, self.places[k].item if in_list else k, in_list) from None
+
+    cdef object spread_lead(self, list other_leaves):
+        """The first operand, with each leaf that faces a subtree spread over it."""
+        cdef Structure inner
+        cdef list leaves = list(self.leaves[0])
+        for i, other in enumerate(other_leaves):
+            if is_node(self.structure, other):
+                inner = new_structure()
+                spread = [
+                    value if is_label(value) else leaves[i]
+                    for value in inner.read(other, TREE_RULES, None)
+                ]
+                leaves[i] = inner.build(spread, dict)
+                if not is_node(self.structure, leaves[i]):
+                    where = errors.format_path(self.structure.path(i))
+                    raise KeyError(f"{where} is a node in one operand and a constant in another")
+        # Only the root's class matters to the result; foreign mappings may not be constructible.
+        family = type(self.operands[0]) if tag_of(TREE_RULES, self.operands[0]) == TREE else dict
+        return self.structure.build(leaves, family)
+
+    cpdef open(self):
+        """Replace the stand-ins for packed leaves by the real tensors."""
+        cdef Py_ssize_t i, k
+        cdef Matcher matcher
+        if self.peeked.empty():
+            return
+        matcher = new_matcher(self.structure, False)
+        for k in self.peeked:
+            self.leaves[k] = self.read_operand(matcher, k, False)
+        self.peeked.clear()
+        if self.results is not None:
+            for i in range(len(self.results)):
+                if self.pending[i]:
+                    self.results[i] = self.leaves[0][i]
+
+    cpdef open_pending(self):
+        """Open, but only if a packed leaf is still to be worked on."""
+        if not self.peeked.empty() and any_pending_stand_in(self):
+            self.open()
+
+    cdef int fill(self, list values, list leaves_by_operand, Py_ssize_t position) except -1:
+        """Put each operand's leaf at `position` in its place among `values`."""
+        cdef size_t k
+        cdef Place place
+        cdef list items
+        for k in range(self.places.size()):
+            place = self.places[k]
+            leaf = (<list?>leaves_by_operand[k])[position]
+            if place.item < 0:
+                replace(values, place.argument, <PyObject*>leaf)
+                continue
+            if k == 0 or self.places[k - 1].argument != place.argument:
+                items = list(self.values[place.argument])
+            items[place.item] = leaf
+            if k + 1 == self.places.size() or self.places[k + 1].argument != place.argument:
+                is_list = type(self.values[place.argument]) is list
+                values[place.argument] = items if is_list else tuple(items)
+        return 0
+
+    cdef object invoke(self, target, list values):
+        cdef size_t positional = len(values)
+        cdef PyObject* names = NULL
+        if self.keywords is not None:
+            positional -= len(self.keywords)
+            names = <PyObject*>self.keywords
+        if type(target) is str:
+            if positional == 0:
+                raise TypeError(f"{target}() needs a tensor to be called on")
+            return PyObject_VectorcallMethod(
+                target, PySequence_Fast_ITEMS(values), positional, names
+            )
+        if target is getitem and positional == 2:
+            return values[0][values[1]]
+        return PyObject_Vectorcall(target, PySequence_Fast_ITEMS(values), positional, names)
+
+    cdef int settle(self, Py_ssize_t position, result) except -1:
+        replace(self.results, position, <PyObject*>result)
+        self.pending[position] = 0
+        return 0
+
+    cpdef run(self, target, list only=None):
+        """Call `target`, a function or the name of a method, at the pending positions."""
+        cdef Py_ssize_t i = 0, step, count = self.pending.size() if only is None else len(only)
+        cdef list values = self.values[:]
+        self.open_pending()
+        try:
+            for step in range(count):
+                i = step if only is None else only[step]
+                if self.pending.at(i):
+                    self.fill(values, self.leaves, i)
+                    result = self.invoke(target, values)
+                    self.results_are_data &= tag_of(TREE_RULES, result) == self.binding.data_tag
+                    self.settle(i, result)
+        except Exception as error:
+            errors.add_path(error, self.structure.path(i))
+            raise
+
+    cdef size_t count_pending(self) noexcept:
+        cdef size_t count = 0
+        for waiting in self.pending:
+            count += waiting
+        return count
+
+    def pending_positions(self):
+        return [i for i in range(<Py_ssize_t>self.pending.size()) if self.pending[i]]
+
+    def set_result(self, Py_ssize_t position, result):
+        self.pending.at(position)
+        self.settle(position, result)
+
+    def argument_of(self, size_t operand):
+        """The number of the argument that is this operand; -1 if it stands in a list."""
+        return self.places.at(operand).argument if self.places.at(operand).item < 0 else -1
+
+    def values_at(self, Py_ssize_t position):
+        """Each operand's leaf."""
+        self.pending.at(position)
+        return [(<list?>leaves)[position] for leaves in self.leaves]
+
+    def run_at(self, target, list positions not None):
+        """Call `target` once, with a list of leaves in place of each operand."""
+        cdef list values = list(self.values)
+        lists = [[[(<object>leaves)[i] for i in positions]] for leaves in self.leaves]
+        self.fill(values, lists, 0)
+        return self.invoke(target, values)
+
+    def given(self):
+        """The `(args, kwargs)` with their trees."""
+        return split_values(self.values, self.keywords)
+
+    def set_given(self, args, dict kwargs not None):
+        """Change the other arguments. Each tree must keep its place."""
+        cdef list values = [*args, *kwargs.values()]
+        for place in self.places:
+            if (<object>values)[place.argument] is not self.values[place.argument]:
+                raise ValueError("a tree cannot change its place among the arguments")
+        self.values, self.keywords = values, tuple(kwargs) or None
+
+    def arguments(self, Py_ssize_t position, list leaves=None):
+        """The `(args, kwargs)` at one position, or with `leaves` in place of the operands."""
+        cdef list values = list(self.values)
+        self.pending.at(position)
+        if leaves is None:
+            self.fill(values, self.leaves, position)
+        elif len(leaves) == len(self.leaves):
+            self.fill(values, [[leaf] for leaf in leaves], 0)
+        else:
+            raise ValueError("expected one leaf per operand")
+        return split_values(values, self.keywords)
+
+    def build_each(self, family):
+        """One tree per output, if each result is a tuple of as many tensors; else None."""
+        cdef list leaves = list(self.results), trees = []
+        cdef Py_ssize_t i, k
+        for result in self.results:
+            if not isinstance(result, tuple) or len(result) != len(self.results[0]):
+                return None
+        for k in range(len(self.results[0]) if leaves else 0):
+            for i in range(len(leaves)):
+                leaf = self.results[i][k]
+                if tag_of(TREE_RULES, leaf) != self.binding.data_tag:
+                    return None
+                replace(leaves, i, <PyObject*>leaf)
+            trees.append(self.structure.build(leaves, family))
+        return tuple(trees)
+
+    def build(self, family):
+        return self.structure.build(self.results, family)
+
+
+cdef bint any_pending_stand_in(Call call) except -1:
+    cdef size_t i
+    for i in range(call.pending.size()):
+        if call.pending[i]:
+            for leaves in call.leaves:
+                if isinstance((<list>leaves)[i], StandIn):
+                    return True
+    return False
+
+
+cdef tuple split_values(list values, tuple keywords):
+    if keywords is None:
+        return tuple(values), {}
+    positional = len(values) - len(keywords)
+    return tuple(values[:positional]), dict(zip(keywords, values[positional:]))
+
+
+def bind(tuple args not None, dict kwargs, int data_tag, Rules rules not None, bint strict):
+    return bind_call(args, kwargs, Binding(data_tag, False, strict), rules)
+
+
+cdef Call bind_call(tuple args, dict kwargs, Binding binding, Rules rules):
+    cdef Call call = Call.__new__(Call)
+    cdef Py_ssize_t argument, item
+    cdef int tag
+    call.binding, call.results_are_data = binding, True
+    call.labels = call.irregular = call.leading = call.commits = call.joined = ()
+    call.operands = roomy_list(4)
+    call.places.reserve(4)
+    call.values = list(args)
+    if kwargs:
+        call.keywords = tuple(kwargs)
+        call.values.extend(kwargs.values())
+    for argument in range(len(call.values)):
+        value = call.values[argument]
+        tag = tag_of(TREE_RULES, value)
+        if tag == CONSTANT and type(value) is Leading:
+            call.leading += (argument,)
+            value = call.values[argument] = value.value
+            tag = tag_of(TREE_RULES, value)
+        call.has_arrays |= tag == ARRAY
+        if is_mapping(value, tag):
+            push(call.operands, <PyObject*>value)
+            call.places.push_back(Place(argument, -1))
+        elif is_argument_list(value, tag) and holds_tree(value):
+            # A private copy: the caller's list may change while the leaves are computed.
+            value = list(value) if isinstance(value, list) else tuple(value)
+            call.values[argument] = value
+            for item, member in enumerate(value):
+                if is_mapping(member, tag_of(TREE_RULES, member)):
+                    call.operands.append(member)
+                    call.places.push_back(Place(argument, item))
+    if not call.operands:
+        raise TypeError("expected a tree among the arguments")
+    call.align(call.operands[0], rules)
+    return call

@@ -1,0 +1,57 @@
+from cpython.object cimport PyObject
+from libcpp.vector cimport vector
+
+from treetensor_cy._walk.tags cimport Rules
+from treetensor_cy._walk.node cimport Deferred
+
+
+cdef struct Entry:
+    int tag              # a `Tag`; every leaf is CONSTANT
+    bint keyed            # children pair by key, not by position
+    bint mapping          # becomes a tree node when a tree is built
+    Py_ssize_t arity      # number of children
+    Py_ssize_t end        # index of the entry after this subtree
+    Py_ssize_t first      # position of this subtree's first leaf
+    PyObject* key         # key in a keyed parent, else NULL
+    PyObject* cls         # type of a node
+    PyObject* container   # for OTHER: its `Container`
+    PyObject* context     # for OTHER: what `Container.rebuild` needs
+
+
+cdef class Structure:
+    cdef vector[Entry] entries            # in pre-order
+    cdef list owned                       # owns every object that `entries` points to
+    cdef readonly Rules rules
+    cdef readonly Py_ssize_t num_leaves
+    cdef bint runs_user_code              # building calls a user's constructor
+
+    cdef list read(self, obj, Rules rules, is_leaf)
+    cdef Entry* add_entry(self, PyObject* key, Py_ssize_t first) except NULL
+    cdef int read_node(self, obj, PyObject* key, list leaves, is_leaf, int depth) except -1
+    cdef int check_filled(self) except -1
+    cdef Py_ssize_t leaves_end(self, Py_ssize_t at) noexcept
+    cdef list children_at(self, Py_ssize_t at)
+    cdef tuple entry_path(self, Py_ssize_t target)
+    cdef int collect_paths(self, Py_ssize_t at, tuple prefix, list out, bint empty) except -1
+    cdef object build_children(self, Py_ssize_t at, list leaves, family)
+    cdef object build_node(self, Py_ssize_t at, list leaves, family)
+    cdef object node_type(self, Py_ssize_t at, family)
+    cdef bint same_as(self, Structure other) except -1
+    cpdef object build(self, list leaves, family=*)
+    cpdef tuple path(self, Py_ssize_t position)
+
+
+cdef class StandIn:
+    # Takes the place of a packed leaf, and is classified as a tensor.
+    pass
+
+
+cdef class Packed(Deferred):
+    cdef Structure structure
+
+    # Its tensors and constants, with stand-ins for the packed leaves.
+    cdef list peek(self)
+
+
+cdef Structure new_structure()
+cdef object take_apart(container, obj, list context_out)

@@ -1,0 +1,338 @@
+"""The one walk: a nested object becomes a `Structure` and a list of leaves, and back."""
+
+cimport cython
+from cpython.dict cimport PyDict_Next
+from cpython.list cimport PyList_AsTuple
+from cpython.object cimport Py_SIZE, Py_TYPE
+from cpython.sequence cimport PySequence_Fast_GET_ITEM
+
+from treetensor_cy._walk.tags cimport (
+    ARRAY,
+    CONSTANT,
+    DICT,
+    LIST,
+    OTHER,
+    TREE,
+    TUPLE,
+    tag_of,
+)
+from treetensor_cy._walk.lists cimport push, roomy_list
+from treetensor_cy._walk.node cimport new_node, open_node
+
+from collections import OrderedDict
+
+from treetensor_cy._walk import containers, errors
+from treetensor_cy._walk.node import Node
+
+
+cdef int MAX_DEPTH = errors.MAX_DEPTH
+cdef Rules TREE_RULES = containers.TREE_RULES
+
+# Most structures live for one call, so each hands its memory on to the next.
+cdef vector[Entry] spare_entries
+cdef size_t MAX_SPARE_ENTRIES = 512
+
+
+cdef object take_apart(container, obj, list context_out):
+    children, context = container.take(obj)
+    if type(children) not in (dict, list, tuple):
+        raise TypeError(f"the children of {type(obj).__name__} must be a dict, list or tuple")
+    context_out.append(context)
+    return children
+
+
+@cython.freelist(8)
+cdef class Structure:
+    """The shape of a nested object, without its leaves."""
+
+    def __dealloc__(self):
+        if spare_entries.capacity() < self.entries.capacity() <= MAX_SPARE_ENTRIES:
+            self.entries.clear()
+            self.entries.swap(spare_entries)
+
+    cdef list read(self, obj, Rules rules, is_leaf):
+        cdef list leaves = roomy_list(24)
+        self.rules = rules
+        rules.refresh()
+        self.owned = roomy_list(32)
+        self.entries.swap(spare_entries)
+        self.read_node(obj, NULL, leaves, is_leaf, 0)
+        self.num_leaves = len(leaves)
+        return leaves
+
+    @cython.final
+    cdef Entry* add_entry(self, PyObject* key, Py_ssize_t first) except NULL:
+        """A leaf, until the caller says otherwise. The pointer lasts until the next entry."""
+        self.entries.emplace_back()
+        cdef Entry* entry = &self.entries.back()
+        entry.end, entry.first, entry.key = self.entries.size(), first, key
+        return entry
+
+    @cython.final
+    cdef int read_node(self, obj, PyObject* key, list leaves, is_leaf, int depth) except -1:
+        """Append `obj`. Returns whether it holds data rather than only plain values."""
+        cdef int tag = tag_of(self.rules, obj)
+        cdef Py_ssize_t at = self.entries.size(), first = len(leaves), size, i = 0, cursor = 0
+        cdef PyObject* child_key
+        cdef PyObject* child
+        cdef Entry* node = self.add_entry(key, first)
+        if is_leaf is not None and is_leaf(obj):
+            tag = ARRAY
+        if tag < TREE:
+            leaves.append(obj)
+            return tag >= ARRAY
+        if depth >= MAX_DEPTH:
+            raise errors.too_deep()
+
+        node.tag = tag
+        node.cls = <PyObject*>Py_TYPE(obj)
+        push(self.owned, node.cls)
+        node.mapping = tag == TREE or tag == DICT
+        cdef bint holds_data = node.mapping
+        if tag == OTHER:
+            container = self.rules.container_of(obj)
+            self.owned.append(container)
+            children = take_apart(container, obj, self.owned)
+            node.container = <PyObject*>container
+            node.context = <PyObject*>self.owned[len(self.owned) - 1]
+            node.mapping = container.is_mapping
+            holds_data = node.mapping or container.is_always_node
+            if not node.mapping and container is not containers.NAMEDTUPLE:
+                self.runs_user_code = True
+        else:
+            children = open_node(obj) if tag == TREE else obj
+        node.keyed = isinstance(children, dict)
+        node.arity = size = len(children)
+        # Until the subtree is complete, `entry_path` must see it as reaching to the end.
+        node.end = -1
+
+        if node.keyed:
+            while i < size and PyDict_Next(children, &cursor, &child_key, &child):
+                i += 1
+                push(self.owned, child_key)
+                if self.rules.for_tensors and not isinstance(<object>child_key, str):
+                    raise errors.bad_key(<object>child_key, self.entry_path(at))
+                if Py_TYPE(<object>child) == self.rules.tensor_type and is_leaf is None:
+                    self.add_entry(child_key, len(leaves))
+                    push(leaves, child)
+                    holds_data = True
+                else:
+                    value = <object>child
+                    holds_data |= self.read_node(value, child_key, leaves, is_leaf, depth + 1)
+        else:
+            while i < size and i < Py_SIZE(children):
+                value = <object>PySequence_Fast_GET_ITEM(children, i)
+                holds_data |= self.read_node(value, NULL, leaves, is_leaf, depth + 1)
+                i += 1
+        if i != size or len(children) != size:
+            where = errors.format_path(self.entry_path(at))
+            raise RuntimeError(f"the container at {where} changed size during the walk")
+
+        if holds_data or not self.rules.lists_need_data:
+            self.entries[at].end = self.entries.size()
+            return holds_data
+        self.entries.resize(at)
+        self.add_entry(key, first)
+        del leaves[first:]
+        leaves.append(obj)
+        return False
+
+    cdef int check_filled(self) except -1:
+        if self.entries.empty():
+            raise ValueError("this structure was not made from a tree")
+        return 0
+
+    cdef Py_ssize_t leaves_end(self, Py_ssize_t at) noexcept:
+        cdef size_t end = self.entries[at].end
+        return self.num_leaves if end == self.entries.size() else self.entries[end].first
+
+    cdef list children_at(self, Py_ssize_t at):
+        """The `(key or index, entry)` of each child."""
+        self.check_filled()
+        cdef list found = []
+        cdef Py_ssize_t child = at + 1, i
+        for i in range(self.entries[at].arity):
+            if child < 0 or child >= <Py_ssize_t>self.entries.size():
+                break
+            found.append((<object>self.entries[child].key if self.entries[at].keyed else i, child))
+            child = self.entries[child].end
+        return found
+
+    cdef tuple entry_path(self, Py_ssize_t target):
+        cdef Py_ssize_t at = 0
+        path = []
+        while at != target:
+            key, at = [pair for pair in self.children_at(at) if pair[1] <= target].pop()
+            path.append(key)
+        return tuple(path)
+
+    cpdef tuple path(self, Py_ssize_t position):
+        """The keys and indices that lead to one leaf."""
+        cdef size_t at
+        for at in range(self.entries.size()):
+            if self.entries[at].tag == CONSTANT and self.entries[at].first == position:
+                return self.entry_path(at)
+        raise IndexError(f"no leaf {position}")
+
+    cdef int collect_paths(self, Py_ssize_t at, tuple prefix, list out, bint empty) except -1:
+        if self.entries[at].tag == CONSTANT or (empty and self.entries[at].arity == 0):
+            out.append(prefix)
+            return 0
+        for key, child in self.children_at(at):
+            self.collect_paths(child, prefix + (key,), out, empty)
+        return 0
+
+    def paths(self, bint with_empty_nodes=False):
+        cdef list out = []
+        self.check_filled()
+        self.collect_paths(0, (), out, with_empty_nodes)
+        return out
+
+    cpdef object build(self, list leaves, family=None):
+        """Put `leaves` into new containers.
+
+        Mappings become `family`, a tree class or `dict`, unless their type is a subclass of
+        that tree class. With no family every node gets its original type.
+        """
+        self.check_filled()
+        if len(leaves) != self.num_leaves:
+            raise ValueError(f"expected {self.num_leaves} leaves, got {len(leaves)}")
+        if not (family is None or family is dict or issubclass(family, Node)):
+            raise TypeError(f"{family} is not a tree class")
+        return self.build_node(0, leaves, family)
+
+    @cython.final
+    cdef object build_children(self, Py_ssize_t at, list leaves, family):
+        cdef Entry* entries = self.entries.data()
+        cdef Py_ssize_t child = at + 1
+        keyed = None
+        cdef list ordered = None
+        if entries[at].keyed:
+            keyed = OrderedDict() if self.rules.ordered_dicts and entries[at].tag == DICT else {}
+        else:
+            ordered = []
+        while child < entries[at].end:
+            if entries[child].tag == CONSTANT:
+                value = leaves[entries[child].first]
+            else:
+                value = self.build_node(child, leaves, family)
+            if type(keyed) is dict:
+                (<dict>keyed)[<object>entries[child].key] = value
+            elif keyed is not None:
+                keyed[<object>entries[child].key] = value
+            else:
+                ordered.append(value)
+            child = entries[child].end
+        if entries[at].keyed:
+            return keyed
+        return ordered
+
+    @cython.final
+    cdef object node_type(self, Py_ssize_t at, family):
+        cls = <object>self.entries[at].cls
+        if cls is family or family is None:
+            return cls
+        return cls if self.entries[at].tag == TREE and issubclass(cls, family) else family
+
+    @cython.final
+    cdef object build_node(self, Py_ssize_t at, list leaves, family):
+        cdef Entry* entry = &self.entries[at]
+        if entry.tag == CONSTANT:
+            return leaves[entry.first]
+        children = self.build_children(at, leaves, family)
+        if entry.mapping and family is dict:
+            return children
+        if entry.tag == TREE or (entry.mapping and family is not None):
+            return new_node(self.node_type(at, family), children)
+        if entry.tag == DICT or entry.tag == LIST:
+            return children
+        if entry.tag == TUPLE:
+            return PyList_AsTuple(children)
+        container = <object>entry.container
+        return container.rebuild(<object>entry.cls, children, <object>entry.context)
+
+    cdef bint same_as(self, Structure other) except -1:
+        """Equal node types, keys, order and contexts."""
+        cdef size_t at
+        cdef Entry* mine
+        cdef Entry* theirs
+        if self is other:
+            return True
+        if self.entries.size() != other.entries.size():
+            return False
+        for at in range(self.entries.size()):
+            mine, theirs = &self.entries[at], &other.entries[at]
+            if mine.cls != theirs.cls or mine.end != theirs.end:
+                return False
+            if not (equal(mine.key, theirs.key) and equal(mine.context, theirs.context)):
+                return False
+        return True
+
+    def fold(self, on_leaf, on_node):
+        """Reduce bottom-up: `on_leaf(position)` and `on_node(cls, children, context)`."""
+        self.check_filled()
+        return fold_node(self, 0, on_leaf, on_node)
+
+
+cdef object fold_node(Structure structure, Py_ssize_t at, on_leaf, on_node):
+    cdef Entry entry = structure.entries[at]
+    if entry.tag == CONSTANT:
+        return on_leaf(entry.first)
+    folded = {
+        key: fold_node(structure, child, on_leaf, on_node)
+        for key, child in structure.children_at(at)
+    }
+    context = <object>entry.context if entry.context != NULL else None
+    return on_node(<object>entry.cls, folded if entry.keyed else list(folded.values()), context)
+
+
+cdef inline bint equal(PyObject* left, PyObject* right) except -1:
+    return left == right or (left != NULL and right != NULL and <object>left == <object>right)
+
+
+cdef class StandIn:
+    is_tensor_stand_in = True
+
+
+cdef class Packed(Deferred):
+    cdef list peek(self):
+        raise NotImplementedError
+
+    cdef bint has_key(self, name) except -1:
+        cdef Entry* entries = self.structure.entries.data()
+        cdef Py_ssize_t child = 1
+        cdef Py_hash_t wanted = hash(name)
+        while child < entries[0].end:
+            if hash(<object>entries[child].key) == wanted and <object>entries[child].key == name:
+                return True
+            child = entries[child].end
+        return False
+
+
+cdef Structure new_structure():
+    return Structure.__new__(Structure)
+
+
+def flatten(obj, Rules rules not None=containers.TREE_RULES):
+    """Returns `(leaves, structure)`."""
+    cdef Structure structure = new_structure()
+    return structure.read(obj, rules, None), structure
+
+
+def leaves_of(obj):
+    return new_structure().read(obj, TREE_RULES, None)
+
+
+def convert(obj, family, function, ready):
+    """New nodes over `function(leaf)`. Leaves of exactly the type `ready` stay as they are."""
+    cdef Structure structure = new_structure()
+    cdef list leaves = structure.read(obj, TREE_RULES, None)
+    cdef Py_ssize_t position = 0
+    try:
+        for position in range(len(leaves)):
+            if type(leaves[position]) is not ready:
+                leaves[position] = function(leaves[position])
+    except Exception as error:
+        errors.add_path(error, structure.path(position))
+        raise
+    return structure.build(leaves, family)

@@ -1,0 +1,48 @@
+from cpython.object cimport Py_TYPE, PyObject, PyTypeObject
+
+
+cpdef enum Tag:
+    # Leaves. From ARRAY on, they make the list that holds them a node.
+    CONSTANT
+    NUMBER
+    ARRAY
+    COLUMN
+    TENSOR
+    # Nodes.
+    TREE
+    DICT
+    LIST
+    TUPLE
+    OTHER  # taken apart by a `Container`
+
+
+cdef class Rules:
+    cdef readonly object classify       # type -> Tag or Container
+    cdef readonly bint for_tensors      # keys are strings, and lists pair with tuples
+    cdef readonly bint lists_need_data  # a list of plain values is a leaf
+    cdef readonly bint ordered_dicts    # a dict is rebuilt as an OrderedDict
+    cdef dict cache                     # type -> (tag, Container or None)
+    cdef PyTypeObject* tensor_type
+    cdef PyObject* recent_types[16]     # direct-mapped front of `cache`, which owns them
+    cdef Tag recent_tags[16]
+    cdef Py_ssize_t torch_nodes         # how many types torch's pytree had at the last look
+
+    cdef int refresh(self) except -1
+    cdef tuple lookup(self, cls)
+    cdef int remember(self, cls) except -1
+    cdef object container_of(self, obj)
+    cpdef forget(self)
+
+
+cdef inline size_t bucket_of(void* cls) noexcept:
+    return (<size_t>cls >> 4 ^ <size_t>cls >> 10) & 15
+
+
+cdef inline int tag_of(Rules rules, obj) except -1:
+    cdef PyTypeObject* cls = Py_TYPE(obj)
+    if cls == rules.tensor_type:
+        return TENSOR
+    cdef size_t bucket = bucket_of(cls)
+    if rules.recent_types[bucket] == <PyObject*>cls:
+        return rules.recent_tags[bucket]
+    return rules.remember(<object>cls)

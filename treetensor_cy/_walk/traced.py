@@ -1,0 +1,286 @@
+"""The walk again, in the Python that torch.compile can trace.
+
+It has the interface of `structure` and `call`, and is used only while Dynamo traces.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from . import errors
+from .containers import (
+    ARRAY,
+    COLUMN,
+    CONSTANT,
+    DICT,
+    OTHER,
+    TREE,
+    TREE_RULES,
+    Leading,
+    classify_tree,
+)
+from .errors import Path
+
+
+def tag(obj: Any) -> int:
+    answer = classify_tree(type(obj))
+    return answer if isinstance(answer, int) else OTHER
+
+
+def is_tree(obj: Any) -> bool:
+    answer = classify_tree(type(obj))
+    return answer in (TREE, DICT) if isinstance(answer, int) else answer.is_mapping
+
+
+def children(node: Any) -> dict[str, Any]:
+    assert node.__opened__
+    return node.__children__
+
+
+def set_children(node: Any, items: dict[str, Any]) -> None:
+    object.__setattr__(node, "__children__", items)
+
+
+def _take(obj: Any) -> tuple[Any, Any]:
+    answer = classify_tree(type(obj))
+    if not isinstance(answer, int):
+        return answer.take(obj)
+    return (children(obj) if answer == TREE else obj), None
+
+
+def _pairs(items: Any) -> list[tuple[Any, Any]]:
+    return list(items.items() if isinstance(items, dict) else enumerate(items))
+
+
+class Structure:
+    """One node, or a leaf if `parts` is None."""
+
+    def __init__(self, obj: Any, leaves: list[Any], need_data: bool, at: Path = ()) -> None:
+        self.parts: Any = None
+        self.at = at
+        self.holds_data = tag(obj) >= ARRAY
+        found: list[Any] = []
+        if tag(obj) >= TREE:
+            if len(at) >= errors.MAX_DEPTH:
+                raise errors.too_deep()
+            items, self.context = _take(obj)
+            self.cls, self.mapping, self.keyed = type(obj), is_tree(obj), isinstance(items, dict)
+            parts = {}
+            for key, value in _pairs(items):
+                if self.keyed and not isinstance(key, str):
+                    raise errors.bad_key(key, at)
+                parts[key] = Structure(value, found, need_data, (*at, key))
+            registered = getattr(classify_tree(self.cls), "is_always_node", False)
+            self.holds_data = (
+                self.mapping or registered or any(part.holds_data for part in parts.values())
+            )
+            if self.holds_data or not need_data:
+                self.parts = parts
+        leaves.extend([obj] if self.parts is None else found)
+
+    def paths(self, with_empty_nodes: bool = False) -> list[Path]:
+        if self.parts is None or (with_empty_nodes and not self.parts):
+            return [self.at]
+        return [path for part in self.parts.values() for path in part.paths(with_empty_nodes)]
+
+    def path(self, position: int) -> Path:
+        return self.paths()[position]
+
+    def build(self, leaves: list[Any], family: Any) -> Any:
+        return self._build(iter(leaves), family)
+
+    def _build(self, leaves: Iterator[Any], family: Any) -> Any:
+        if self.parts is None:
+            return next(leaves)
+        built = {key: part._build(leaves, family) for key, part in self.parts.items()}
+        if self.mapping and family is dict:
+            return built
+        if self.mapping:
+            node = object.__new__(self.cls if issubclass(self.cls, family) else family)
+            set_children(node, built)
+            return node
+        items = built if self.keyed else list(built.values())
+        answer = classify_tree(self.cls)
+        if isinstance(answer, int):
+            return self.cls(items)
+        return answer.rebuild(self.cls, items, self.context)
+
+    def _pairs_with(self, obj: Any) -> bool:
+        """In two different named types, positions may mean other fields."""
+        container: Any = classify_tree(type(obj))
+        if container.has_context:
+            return type(obj) is self.cls and _take(obj)[1] == self.context
+        is_named = not isinstance(classify_tree(self.cls), int)
+        return type(obj) is self.cls or container.is_mapping or not is_named
+
+    def match(self, obj: Any, broadcast: bool, own: list[Any], out: list[Any]) -> None:
+        if self.parts is None:
+            out.append(obj)
+        elif tag(obj) < TREE and broadcast:
+            for _ in self.paths():
+                out.append(own[len(out)] if _is_label(own[len(out)]) else obj)
+        else:
+            items = dict(_pairs(_take(obj)[0])) if tag(obj) >= TREE else {}
+            if tag(obj) == OTHER and not self._pairs_with(obj):
+                where, wanted = errors.format_path(self.at), self.cls.__name__
+                clash = f"{where} should be a node ({wanted}) but is {type(obj).__name__}"
+                raise errors.Mismatch([], [], [clash])
+            missing = [(*self.at, key) for key in self.parts if key not in items]
+            extra = [(*self.at, key) for key in items if key not in self.parts]
+            if missing or extra:
+                raise errors.Mismatch(missing, extra, [])
+            for key, part in self.parts.items():
+                part.match(items[key], broadcast, own, out)
+
+
+def _is_label(leaf: Any) -> bool:
+    return tag(leaf) in (CONSTANT, COLUMN) and not isinstance(leaf, tuple)
+
+
+def flatten(obj: Any, rules: Any = None) -> tuple[list[Any], Structure]:
+    leaves: list[Any] = []
+    return leaves, Structure(obj, leaves, rules is None or rules is TREE_RULES)
+
+
+def leaves_of(obj: Any) -> list[Any]:
+    return flatten(obj)[0]
+
+
+def convert(obj: Any, family: Any, function: Any, ready: Any) -> Any:
+    leaves, structure = flatten(obj)
+    return structure.build([x if type(x) is ready else function(x) for x in leaves], family)
+
+
+def _places(values: list[Any]) -> list[tuple[int, int]]:
+    places = []
+    for argument, value in enumerate(values):
+        if is_tree(value):
+            places.append((argument, -1))
+        elif isinstance(value, (list, tuple)):
+            places += [(argument, item) for item, member in enumerate(value) if is_tree(member)]
+    return places
+
+
+def has_tree(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    return len(_places([*args, *kwargs.values()])) > 0
+
+
+class Call:
+    is_traced = True
+    has_packed_results = False
+    planned = None
+
+    def __init__(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], data_tag: int, rules: Any, strict: bool
+    ) -> None:
+        given = [*args, *kwargs.values()]
+        self.leading = [number for number, value in enumerate(given) if type(value) is Leading]
+        self.values = [value.value if type(value) is Leading else value for value in given]
+        self.keywords, self.places = list(kwargs), _places(self.values)
+        self.operands = [self.values[a] if i < 0 else self.values[a][i] for a, i in self.places]
+        self.data_tag, self.strict = data_tag, strict
+        self.results_are_data, self.was_spread = True, False
+        self.answer, self.commits, self.joined = None, (), ()
+        self._align(self.operands[0], rules)
+        self.results = list(self.leaves[0])
+        rows = list(enumerate(zip(*self.leaves)))
+        self.pending = [not all(_is_label(leaf) for leaf in row) for _, row in rows]
+        self.labels = [i for i, _ in rows if not self.pending[i]]
+        self.irregular = [
+            i for i, row in rows if self.pending[i] and any(tag(x) != data_tag for x in row)
+        ]
+
+    def _align(self, lead: Any, rules: Any) -> None:
+        first, self.structure = flatten(lead, rules)
+        self.leaves = [first]
+        for k, (_, item) in list(enumerate(self.places))[1:]:
+            other: list[Any] = []
+            spreads = item < 0 and not self.strict
+            try:
+                self.structure.match(self.operands[k], spreads, first, other)
+            except errors.Mismatch as mismatch:
+                raise errors.differs(mismatch, k if item < 0 else item, item >= 0) from None
+            nodes = [i for i, x in enumerate(other) if flatten(x)[1].parts is not None]
+            if nodes and not spreads:
+                clash = f"{errors.format_path(self.structure.path(nodes[0]))} should be a leaf"
+                raise errors.differs(errors.Mismatch([], [], [clash]), k, True)
+            if nodes:
+                self.was_spread = True
+                spread = [_spread(leaf, facing) for leaf, facing in zip(first, other)]
+                family = type(lead) if tag(lead) == TREE else dict
+                return self._align(self.structure.build(spread, family), rules)
+            self.leaves.append(other)
+        return None
+
+    def _split(self, values: list[Any]) -> tuple[Any, Any]:
+        positional = len(values) - len(self.keywords)
+        return tuple(values[:positional]), dict(zip(self.keywords, values[positional:]))
+
+    def arguments(self, position: int, leaves: list[Any] | None = None) -> tuple[Any, Any]:
+        values = [list(value) if type(value) is list else value for value in self.values]
+        for k, (argument, item) in enumerate(self.places):
+            leaf = self.leaves[k][position] if leaves is None else leaves[k]
+            if item >= 0:
+                leaf = [*values[argument][:item], leaf, *values[argument][item + 1 :]]
+                leaf = leaf if type(self.values[argument]) is list else tuple(leaf)
+            values[argument] = leaf
+        return self._split(values)
+
+    def given(self) -> tuple[Any, Any]:
+        return self._split(self.values)
+
+    def set_given(self, args: Any, kwargs: dict[str, Any]) -> None:
+        self.values, self.keywords = [*args, *kwargs.values()], list(kwargs)
+
+    def run(self, target: Any, only: list[int] | None = None) -> None:
+        for position in self.pending_positions() if only is None else only:
+            args, kwargs = self.arguments(position)
+            try:
+                result = invoke(target, args, kwargs)
+            except Exception as error:
+                errors.add_path(error, self.structure.path(position))
+                raise
+            self.results_are_data = self.results_are_data and tag(result) == self.data_tag
+            self.set_result(position, result)
+
+    def pending_positions(self) -> list[int]:
+        return [position for position, waiting in enumerate(self.pending) if waiting]
+
+    def set_result(self, position: int, result: Any) -> None:
+        self.results[position], self.pending[position] = result, False
+
+    def argument_of(self, operand: int) -> int:
+        argument, item = self.places[operand]
+        return argument if item < 0 else -1
+
+    def values_at(self, position: int) -> list[Any]:
+        return [leaves[position] for leaves in self.leaves]
+
+    def build(self, family: Any) -> Any:
+        return self.structure.build(self.results, family)
+
+    def build_each(self, family: Any) -> None:
+        """The caller's own way of building several trees is as quick to trace."""
+
+    def open(self) -> None:
+        """Reading a tree has already opened it."""
+
+    open_pending = open
+
+
+def _spread(leaf: Any, other: Any) -> Any:
+    values, structure = flatten(other)
+    if structure.parts is None:
+        return leaf
+    return structure.build([value if _is_label(value) else leaf for value in values], dict)
+
+
+def invoke(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Call a function, or the method of that name."""
+    if isinstance(target, str):
+        return getattr(args[0], target)(*args[1:], **kwargs)
+    return target(*args, **kwargs)
+
+
+bind = Call
