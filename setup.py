@@ -30,7 +30,7 @@ if SANITIZE:
     ]
 else:
     link_flags = []
-    compile_flags = [] if sys.platform == "win32" else ["-O2", "-g0"]
+    compile_flags = [] if sys.platform == "win32" else ["-O3", "-g0", "-fno-trapping-math"]
 
 extensions = [
     Extension(

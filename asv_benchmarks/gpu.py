@@ -6,11 +6,13 @@ import warnings
 import torch
 
 from .benchmarks import by_hand, data
-from .benchmarks.cases import CASES, OURS, PEERS, Case, Library
+from .benchmarks.case import Case
+from .benchmarks.cases import CASES
 from .table import print_header, print_row
-from .timing import assert_same, time_together
+from .timing import measure
 
-TARGETS = {"upload": 2, "download": 2.5, "write_row": 2, "clone": 2, "chain": 2}
+# These go through numpy, or make CPU tensors as they run.
+ON_THE_HOST = ("numpy", "union", "sample", "gather 256", "build", "pickle", "same device")
 
 
 def _move(lib, source, device):
@@ -23,31 +25,18 @@ def _move(lib, source, device):
 
 
 def cases_on(device):
-    return {
-        "upload": Case("move", "14 leaves to the device", 2, lambda lib: _move(lib, "cpu", device)),
-        "download": Case("move", "and back", 2.5, lambda lib: _move(lib, device, "cpu")),
-        **{name: case for name, case in CASES.items() if case.group in ("batch", "view", "math")},
-    }
+    def on_device(case):
+        def make(lib):
+            with device:
+                return case.make(lib)
 
+        return Case(case.group, case.title, make)
 
-def measure(case, device):
-    """Each time includes waiting for the device."""
-    wait = torch.get_device_module(device).synchronize
-
-    def finished(call):
-        return lambda: (call(), wait())[0]
-
-    calls = {}
-    for library in (OURS, *PEERS):
-        torch.manual_seed(0)
-        with device:
-            call = case.make(Library(library))
-        if call is not None:
-            calls[library] = finished(call)
-    results = {library: call() for library, call in calls.items()}
-    for result in results.values():
-        assert_same(results[OURS], result)
-    return time_together(calls, rounds=21)
+    yield Case("move", "14 leaves to the device", lambda lib: _move(lib, "cpu", device))
+    yield Case("move", "and back", lambda lib: _move(lib, device, "cpu"))
+    for case in CASES.values():
+        if case.group in ("everyday", "wide") and not any(w in case.title for w in ON_THE_HOST):
+            yield on_device(case)
 
 
 def main():
@@ -57,11 +46,11 @@ def main():
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else device
-    print(f"µs on {name}, torch {torch.__version__}\n")
-    print_header()
-    for name, case in cases_on(device).items():
-        if name != "pipeline":  # it makes CPU tensors as it runs
-            print_row(case, measure(case, device), TARGETS.get(name, 0.95))
+    print(f"µs on {name}, torch {torch.__version__}")
+    wait = torch.get_device_module(device).synchronize
+    print_header("Work")
+    for case in cases_on(device):
+        print_row(case.title, measure(case, finish=lambda call: lambda: (call(), wait())))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Prints treetensor_cy beside every peer: `python -m asv_benchmarks.table [group or case ...]`."""
 
 import argparse
+import os
 import statistics
 import subprocess
 import sys
@@ -10,36 +11,22 @@ import torch
 
 import treetensor_cy as ttorch
 
-from .benchmarks import programs  # noqa: F401  (registers its cases)
-from .benchmarks.cases import CASES, OURS, PEERS, prepare
-from .timing import assert_same, time_together
+from .benchmarks.case import OURS, PEERS
+from .benchmarks.cases import CASES
+from .timing import is_slower, measure, ratio_of, time_together
 
-HEADLINE_GROUPS = ("batch", "view", "math", "large", "pytree", "io")
-
-
-def measure(name):
-    calls = {library: prepare(name, library) for library in (OURS, *PEERS)}
-    calls = {library: call for library, call in calls.items() if call is not None}
-    results = {library: call() for library, call in calls.items()}
-    for library, result in results.items():
-        if name == "flatten":  # optree sorts keys
-            results[library] = sorted(result, key=lambda leaf: float(leaf.sum()))
-        assert_same(results[OURS], results[library])
-    del results
-    return time_together(calls, rounds=41)
+GROUPS = ("everyday", "wide", "large", "ragged", "toolkit", "basics", "examples", "files")
 
 
-def print_header():
-    print(f"| Group | Work | {OURS} | {' | '.join(PEERS)} | Ratio | Goal |")
-    print("| --- | --- |" + " ---: |" * (len(PEERS) + 3))
+def print_header(title):
+    print(f"\n| {title} | {OURS} | {' | '.join(PEERS)} | Ratio |")
+    print("| --- |" + " ---: |" * (len(PEERS) + 2))
 
 
-def print_row(case, times, target):
-    ratio = min(times[peer] for peer in PEERS if peer in times) / times[OURS]
+def print_row(title, times):
     cells = [f"{times[lib]:,.1f}" if lib in times else "" for lib in (OURS, *PEERS)]
-    goal = f"{target}{'' if ratio >= target else ' (missed)'}"
-    print(f"| {case.group} | {case.title} | {' | '.join(cells)} | **{ratio:.2f}** | {goal} |")
-    return ratio
+    mark = " (slower)" if is_slower(times) else ""
+    print(f"| {title} | {' | '.join(cells)} | **{ratio_of(times):.2f}**{mark} |", flush=True)
 
 
 def overheads():
@@ -50,7 +37,9 @@ def overheads():
         "import time, torch; start = time.perf_counter(); import treetensor_cy;"
         "print(time.perf_counter() - start)"
     )
-    imports = [float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(5)]
+    with_bytecode = {**os.environ, "PYTHONDONTWRITEBYTECODE": ""}
+    command = [sys.executable, "-c", code]
+    imports = [float(subprocess.check_output(command, env=with_bytecode)) for _ in range(5)]
     print(f"\nA wrapper called on a plain tensor adds {times['ours'] - times['torch']:.2f} µs.")
     print(f"Importing adds {statistics.median(imports) * 1e3:.0f} ms to `import torch`.")
 
@@ -59,8 +48,9 @@ def draw_chart(ratios, path):
     from matplotlib import pyplot
 
     figure, axes = pyplot.subplots(figsize=(8, 0.26 * len(ratios) + 0.8), layout="constrained")
-    titles = [CASES[name].title for name in ratios]
-    bars = axes.barh(titles, [ratio - 1 for ratio in ratios.values()], left=1, color="#3a7ca5")
+    bars = axes.barh(
+        list(ratios), [ratio - 1 for ratio in ratios.values()], left=1, color="#3a7ca5"
+    )
     axes.bar_label(bars, [f"{ratio:.2f}" for ratio in ratios.values()], padding=3, fontsize=8)
     axes.axvline(1, color="black", linewidth=1)
     axes.set(xscale="log", xlim=(0.7, 30), xlabel="times as fast as the fastest peer")
@@ -71,27 +61,32 @@ def draw_chart(ratios, path):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("only", nargs="*", help="groups or cases to run; all by default")
+    parser.add_argument(
+        "only", nargs="*", help="groups, or parts of the names of cases; all by default"
+    )
     parser.add_argument("--threads", type=int, default=1, help="0 keeps torch's default")
-    parser.add_argument("--chart", help="also draw the ratios into this image file")
+    parser.add_argument("--chart", help="also draw the everyday ratios into this image file")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     if options.threads:
         torch.set_num_threads(options.threads)
 
-    print_header()
-    headline = {}
-    for name, case in CASES.items():
-        if options.only and not {name, case.group} & set(options.only):
-            continue
-        ratio = print_row(case, measure(name), case.target)
-        if case.group in HEADLINE_GROUPS:
-            headline[name] = ratio
-    if options.chart:
-        draw_chart(headline, options.chart)
-    if not options.only:
-        mean = statistics.geometric_mean(headline.values())
-        print(f"\nGeometric mean, batch to io: {mean:.2f}.")
+    for group in GROUPS:
+        ratios = {}
+        for name, case in CASES.items():
+            is_wanted = not options.only or any(
+                part in name or part == group for part in options.only
+            )
+            if case.group == group and is_wanted:
+                if not ratios:
+                    print_header(group.capitalize())
+                times = measure(case)
+                print_row(case.title, times)
+                ratios[case.title] = ratio_of(times)
+        if len(ratios) > 1:
+            print(f"\nGeometric mean: {statistics.geometric_mean(ratios.values()):.2f}.")
+        if options.chart and group == "everyday":
+            draw_chart(ratios, options.chart)
     if not options.only or "basics" in options.only:
         overheads()
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import treetensor_cy as ttorch
-from treetensor_cy._walk import walk
+from treetensor_cy._walk import node, walk
 
 ROOT = Path(__file__).parent.parent
 ON_PINNED_TORCH = torch.__version__.startswith("2.13.")
@@ -24,18 +24,29 @@ needs_cuda = pytest.mark.cuda
 PATHS = ("fast", "general", "traced")
 
 
+@contextlib.contextmanager
 def on_path(path):
-    """A context. "traced" is the code that torch.compile traces, run eagerly."""
-    if path == "traced":
-        return mock.patch.object(walk, "is_dynamo_compiling", lambda: True)
-    return ttorch.general_path() if path == "general" else contextlib.nullcontext()
+    """ "traced" is the code that torch.compile traces, run eagerly."""
+    with contextlib.ExitStack() as stack:
+        if path == "general":
+            stack.enter_context(ttorch.general_path())
+        if path == "traced":
+            stack.enter_context(mock.patch.object(walk, "is_dynamo_compiling", lambda: True))
+            node.use_native_calls(False)
+            stack.callback(node.use_native_calls, True)
+        yield
 
 
 def floats(*shape):
-    """Five float leaves: enough to be packed."""
+    """Five float leaves."""
     shape = shape or (4, 3)
     a, b, c, d, e = (torch.randn(shape) for _ in range(5))
     return ttorch.Tensor({"a": a, "b": b, "sub": {"c": c, "d": d, "deep": {"e": e}}})
+
+
+def many_floats(*shape):
+    """Enough leaves for a result to stay packed."""
+    return ttorch.Tensor({**floats(*shape), "more": {key: floats(*shape) for key in "xyz"}})
 
 
 def labelled(rows=4):

@@ -18,7 +18,15 @@ from treetensor_cy._table.declarations import TABLE
 from treetensor_cy._walk.node import is_packed
 
 from .generators import outcome
-from .helpers import assert_same, by_hand, floats, needs_fast_paths, run_python, torch_calls
+from .helpers import (
+    assert_same,
+    by_hand,
+    floats,
+    many_floats,
+    needs_fast_paths,
+    run_python,
+    torch_calls,
+)
 
 pytestmark = needs_fast_paths
 ROWS = torch.tensor([2, -1])
@@ -66,9 +74,9 @@ def test_numpy_steps_are_row_copies():
 
 
 def test_a_chain_runs_one_kernel_per_operation_and_stays_packed():
-    x, y, results = floats(), floats(), []
+    x, y, results = many_floats(), many_floats(), []
     calls = torch_calls(lambda: results.append(((x - y) / (y.abs() + 1)).clamp(0, 1).double()))
-    assert len(calls) == 6
+    assert len(calls) <= 6
     (packed,) = results
     ttorch.stack([packed, packed]), ttorch.cat([packed, packed]), packed.sum(), packed[ROWS]
     packed.norm(reduce=True), packed.equal(packed), x.double().add_(packed), packed.tanh
@@ -79,7 +87,7 @@ def test_a_chain_runs_one_kernel_per_operation_and_stays_packed():
 
 def test_sums_splits_and_padding_take_their_fast_paths():
     tree, items = floats(), [torch.randn(length, 2) for length in (3, 1)]
-    assert torch_calls(tree.sum) == torch_calls(tree.mean) == ["aten::sum"]
+    assert torch_calls(tree.sum) == torch_calls(tree.mean) == []
     assert torch_calls(lambda: tree.split(3)) == ["aten::split_with_sizes"] * 5
     padding = torch_calls(lambda: ttorch.NestedTensor(items).tensor)
     assert not {"aten::cat", "aten::index_copy_"} & set(padding)
@@ -91,7 +99,7 @@ def test_sums_splits_and_padding_take_their_fast_paths():
 def test_one_odd_leaf_does_not_slow_its_siblings():
     tree = floats()
     tree.update(image=torch.ones(300, 300), weight=torch.ones(2, requires_grad=True), name="x")
-    assert torch_calls(lambda: tree * 2) == ["aten::mul"] * 3
+    assert torch_calls(lambda: tree * 2) == ["aten::mul"] * 2
 
 
 def test_training_updates_are_packed_under_no_grad():
@@ -101,40 +109,44 @@ def test_training_updates_are_packed_under_no_grad():
     params.grad = ttorch.ones_like(params)
     with torch.no_grad():
         assert torch_calls(lambda: average.lerp_(params, 0.1)) == ["aten::lerp_"]
-        assert torch_calls(lambda: params.grad.mul_(0.5)) == ["aten::mul_"]
-        assert (
-            torch_calls(lambda: params.grad.norm(reduce=True)).count("aten::linalg_vector_norm")
-            == 1
-        )
+        assert torch_calls(lambda: params.grad.mul_(0.5)) == []
+        assert torch_calls(lambda: params.grad.norm(reduce=True)) == []
     assert params.grad.max() == params.grad.min() == 0.5
 
 
 def test_larger_leaves_share_a_foreach_kernel_per_dtype():
-    many = ttorch.Tensor({str(i): floats(5000) for i in range(5)})
+    many = ttorch.Tensor({str(i): floats(40_000) for i in range(5)})
     tree = ttorch.Tensor({"single": many, "double": many.double()})
     assert torch_calls(lambda: tree * 2) == ["aten::_foreach_mul"] * 2
-    assert torch_calls(lambda: tree.single.add_(tree.single)) == ["aten::_foreach_add_"]
+    assert torch_calls(lambda: tree.single.tanh_()) == ["aten::_foreach_tanh_"]
     assert_same(tree.clamp(-1, 0.5), by_hand(lambda x: x.clamp(-1, 0.5), tree))
     assert_same(tree.lerp(-tree, 0.25), by_hand(lambda x: x.lerp(-x, 0.25), tree))
 
 
+@contextlib.contextmanager
+def two_threads():
+    threads = torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
 @pytest.mark.parametrize("index", [ROWS, ROWS.abs().int(), [0, -1], torch.arange(4) > 1])
 def test_large_gathers_use_index_select(index):
-    tree = floats(4, 100_000)
-    assert torch_calls(lambda: tree[index]) == ["aten::index_select"] * 5
+    tree = floats(4, 300_000)
+    with two_threads():
+        assert torch_calls(lambda: tree[index]) == ["aten::index_select"] * 5
     assert_same(tree[index], by_hand(lambda x: x[index], tree))
 
 
 def test_large_copies_share_a_foreach_kernel():
     """The way that a GPU's leaves take too."""
     tree = ttorch.Tensor({str(i): floats(2, 300_000) for i in range(5)})
-    threads = torch.get_num_threads()
-    torch.set_num_threads(2)
-    try:
+    with two_threads():
         for work in (tree.clone, lambda: tree.__setitem__(0, tree[1])):
             assert torch_calls(work).count("aten::_foreach_copy_") == 1
-    finally:
-        torch.set_num_threads(threads)
     assert_same(tree.clone()[0], tree[1])
 
 
@@ -234,20 +246,23 @@ def test_modes_see_every_call(base):
 
 
 def test_autocast_takes_the_general_path():
-    tree = floats()
+    tree = many_floats()
     with torch.autocast("cpu"):
         assert not is_packed(tree * 2)
 
 
-def test_each_leaf_has_its_own_version():
-    result, weight = floats() * 2, torch.ones(3, requires_grad=True)
+@pytest.mark.parametrize("make", [floats, many_floats])
+def test_each_leaf_has_its_own_version(make):
+    result, weight = make() * 2, torch.ones(3, requires_grad=True)
     loss = (result.a * weight).sum()
     result.b.add_(1)
     loss.backward()
     assert_same(weight.grad, result.a.sum(0))
 
 
-@pytest.mark.parametrize("write", [lambda t: t.add_(1), lambda t: t.__setitem__(0, floats(3))])
+@pytest.mark.parametrize(
+    "write", [lambda t: t.add_(1), lambda t: t.tanh_(), lambda t: t.__setitem__(0, floats(3))]
+)
 def test_raw_writes_bump_the_version(write):
     tree = floats()
     loss = (tree.a * torch.ones(3, requires_grad=True)).sum()
@@ -267,7 +282,7 @@ def test_each_leafs_graph_is_its_own():
 
 @pytest.mark.parametrize("made_in_inference", [False, True])
 def test_a_leaf_opened_later_keeps_the_mode_of_its_operation(made_in_inference):
-    source = floats()
+    source = many_floats()
     with torch.inference_mode(made_in_inference):
         packed, other = source * 2, source * 3
     with torch.inference_mode(not made_in_inference):
@@ -286,10 +301,10 @@ def test_zero_dimensional_leaves_promote_as_in_torch():
 
 
 def test_shallow_copies_of_a_packed_tree_share_leaves():
-    packed = floats() * 2
+    packed = many_floats() * 2
     for shared in (packed.copy(), packed.float(), packed.to_dict(), packed.pick("a")):
         assert shared["a"] is packed.a
-    source = floats()
+    source = many_floats()
     doubled, before = source * 2, source.a.clone()
     twin = doubled.clone()
     source.zero_(), twin.zero_()

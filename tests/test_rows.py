@@ -1,6 +1,7 @@
 """A row stays whole: a call moves or writes all of its fields, or raises and changes nothing."""
 
 import collections
+import copy
 import multiprocessing
 import signal
 import sys
@@ -162,7 +163,7 @@ def test_a_child_cannot_write_strings_beside_shared_tensors(method):
     reports = context.Queue()
     child = context.Process(target=write_in_child, args=(tree, reports))
     child.start()
-    assert "Buffer" in reports.get(timeout=60)
+    assert "shared memory" in reports.get(timeout=60)
     child.join()
     assert tree.tolist() == {"x": [3, 1, 7], "n": ["three", "one", "two"]}
     tree[0] = tree[1]
@@ -334,3 +335,58 @@ def test_the_work_for_columns_is_linear(work, both_paths):
 
     calls(1)
     assert calls(400) < 5 * calls(100)
+
+
+def test_a_masked_copyto_does_not_write_strings():
+    a, b = labelled(3).numpy(), labelled(3)[[2, 1, 0]].numpy()
+    for mask in (False, ttorch.leading(np.array([True, False, False]))):
+        with pytest.raises(RuntimeError, match="copyto cannot keep the Column at meta.name"):
+            np.copyto(a, b, where=mask)
+    assert a.id.tolist() == [0, 1, 2] and a.meta.name == ["row0", "row1", "row2"]
+    np.copyto(a, 7, where=ttorch.leading(np.array([True, False, False])))
+    assert a.id.tolist() == [7, 1, 2]
+
+
+@pytest.mark.parametrize(
+    "convert",
+    [
+        lambda t: ttorch.Tensor(t, dtype=torch.float64),
+        lambda t: ttorch.as_tensor(t, dtype=torch.float64),
+        lambda t: tnp.asarray(t.numpy(), dtype=np.float64),
+        lambda t: t.numpy().tensor(torch.float64),
+    ],
+)
+def test_a_converted_copy_has_its_own_column(convert):
+    tree = labelled()
+    with unchanged(tree):
+        converted = convert(tree)
+        converted[0] = converted[3]
+    assert converted.meta.name[0] == "row3"
+
+
+def test_deepcopy_keeps_a_view_of_a_column_a_view():
+    tree = labelled()
+    with unchanged(tree):
+        buffer, window = copy.deepcopy([tree, tree[1:]])
+        window[0] = tree[3]
+    assert buffer.id[1] == 3 and buffer.meta.name[1] == "row3"
+
+
+def test_columns_of_two_ranks_stack_to_the_higher():
+    fine = ttorch.stack([labelled(3)] * 2)
+    coarse = fine.clone()
+    coarse.meta.name = ["e0", "e1"]
+    assert ttorch.stack([coarse, fine]).meta.name[:, 1, 2] == ["e1", "row2"]
+
+
+def test_where_chooses_between_single_rows():
+    tree = labelled()
+    assert_same(torch.where(torch.tensor(False), tree[0], tree[2]), tree[2])
+
+
+def test_new_dimensions_before_or_across_the_rows_are_refused():
+    arrays = labelled(3).numpy()
+    with pytest.raises(RuntimeError, match="linspace cannot keep the Column at meta.name"):
+        np.linspace(arrays, arrays * 2, 3)
+    with pytest.raises(RuntimeError, match="reshape cannot keep the Column at meta.name"):
+        labelled(3).reshape(-1, 3)

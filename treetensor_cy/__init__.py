@@ -1,10 +1,16 @@
 """A tree of tensors that behaves like one tensor. Use it as `import treetensor_cy as ttorch`."""
 
+import gc as _gc
 import importlib as _importlib
 from typing import Any as _Any
 
 import torch as _torch
 
+# Thousands of generated functions would set off a full collection of torch's large heap.
+_was_collecting = _gc.isenabled()
+_gc.disable()
+
+# ruff: noqa: E402
 from . import fft, linalg, nn, pytree, special
 from ._interop import hooks as _hooks
 from ._interop.loading import Dataset, collate
@@ -63,6 +69,8 @@ __all__ = [
 ]
 
 _hooks.install()
+if _was_collecting:
+    _gc.enable()
 _from_torch, _torch_names = _mirror(
     globals(), [_torch, _torch.nn.functional, _torch.linalg, _torch.fft, _torch.special]
 )

@@ -2,18 +2,9 @@
 
 from collections import OrderedDict
 
-import torch
-
 
 def apply(f, tree):
     return {k: apply(f, v) if isinstance(v, dict) else f(v) for k, v in tree.items()}
-
-
-def apply2(f, left, right):
-    return {
-        k: apply2(f, v, right[k]) if isinstance(v, dict) else f(v, right[k])
-        for k, v in left.items()
-    }
 
 
 def copy_dicts(tree):
@@ -25,10 +16,6 @@ def join(f, trees):
         k: join(f, [t[k] for t in trees]) if isinstance(v, dict) else f([t[k] for t in trees])
         for k, v in trees[0].items()
     }
-
-
-def index(tree, rows):
-    return {k: index(v, rows) if isinstance(v, dict) else v[rows] for k, v in tree.items()}
 
 
 def select(tree, rows):
@@ -66,14 +53,6 @@ def unflatten(tree, leaves):
     return {
         k: unflatten(v, leaves) if isinstance(v, dict) else next(leaves) for k, v in tree.items()
     }
-
-
-def foreach(kernel, *trees):
-    return unflatten(trees[0], iter(kernel(*map(flatten, trees))))
-
-
-def total(tree):
-    return torch.stack([x.sum() for x in flatten(tree)]).sum()
 
 
 def dispatch(data, handlers):

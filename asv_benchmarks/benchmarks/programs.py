@@ -10,14 +10,14 @@ from torch.nn.utils.rnn import pad_sequence
 import treetensor_cy as ttorch
 
 from . import by_hand, data
-from .cases import OURS, case, read
+from .case import OURS, case, read
 
 
 def _from_numpy(step):
     return by_hand.apply(torch.as_tensor, step)
 
 
-@case("examples", "PPO: stack a rollout, unbind, 32 minibatches", 1)
+@case("examples", "PPO: stack a rollout, unbind, 32 minibatches")
 def ppo(lib):
     steps = [
         {
@@ -45,7 +45,7 @@ def ppo(lib):
     return lib.choose(on_trees, hand=on_dicts, DI_treetensor=None)
 
 
-@case("examples", "replay buffer: add 16 numpy steps, sample 64", 1)
+@case("examples", "replay buffer: add 16 numpy steps, sample 64")
 def replay(lib):
     def fields(*rows):
         image = torch.randint(0, 255, (*rows, 3, 16, 16), dtype=torch.uint8)
@@ -68,7 +68,7 @@ def replay(lib):
     return lib.choose(on_trees, hand=on_dicts, DI_treetensor=None)
 
 
-@case("examples", "multimodal: collate 32 images, captions and names", 1)
+@case("examples", "multimodal: collate 32 images, captions and names")
 def multimodal(lib):
     samples = [
         {
@@ -100,7 +100,7 @@ def multimodal(lib):
     return lib.choose(ours=ours, hand=on_dicts, tensordict=on_tensordict)
 
 
-@case("files", "save and load a batch (hand: torch.save)", 1)
+@case("files", "save and load a batch (hand: torch.save)")
 def save_and_load(lib):
     folder, batch = tempfile.TemporaryDirectory(), lib.tree(data.step(256), 256)
 

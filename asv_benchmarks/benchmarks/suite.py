@@ -4,15 +4,15 @@ import functools
 
 import torch
 
-from . import programs  # noqa: F401  (registers its cases)
-from .cases import CASES, OURS, prepare
+from .case import OURS, prepare
+from .cases import CASES
 
 
 # Not a `setup` method: asv would run that before every call, and time only cold ones.
 @functools.cache
 def _prepared(name):
     torch.set_num_threads(1)
-    return prepare(name, OURS)
+    return prepare(CASES[name], OURS)[0]
 
 
 def _benchmark(group):

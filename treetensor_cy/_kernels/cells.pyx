@@ -7,12 +7,8 @@ The classes are plain Python ones, because torch.compile has to construct them.
 
 cimport cython
 from cpython.object cimport PyObject
-from libc.stdint cimport int64_t
 
-from treetensor_cy._kernels.descriptor cimport FROM_PACK, Leaf
-from treetensor_cy._kernels.leaf cimport locate, same_shape, storage_of
 from treetensor_cy._walk.node cimport fill, offset_of, slot
-from treetensor_cy._walk.tags cimport COLUMN, Rules, tag_of
 
 import os
 
@@ -26,7 +22,10 @@ cdef extern from "Python.h":
     Py_ssize_t Py_REFCNT(PyObject*)
 
 cnp.import_array()
-cdef Rules RULES = containers.TREE_RULES
+
+# Most Columns number their slots alike, so the short ones share these.
+cdef dict NUMBERS_BY_SHAPE = {}
+cdef Py_ssize_t MAX_SHARED_NUMBERS = 4096, MAX_SHARED_SHAPES = 64
 
 
 @cython.final
@@ -93,7 +92,11 @@ cdef inline cnp.ndarray cells_of(store):
     return (<Sealed?>field(store, CELLS)).array
 
 
-cdef inline cnp.ndarray slots_of(column):
+cdef cnp.ndarray cells_of_column(column):
+    return cells_of(field(column, STORE))
+
+
+cdef cnp.ndarray slots_of(column):
     return (<Sealed?>field(column, SLOTS)).array
 
 
@@ -121,7 +124,7 @@ cdef object fill_column(column, store, Sealed slots, tuple shape, bint covers_mo
     return column
 
 
-cdef inline object blank_like(column):
+cdef object blank_like(column):
     return PyType_GenericAlloc(type(column), 0)
 
 
@@ -130,18 +133,40 @@ def take_over(column, cnp.ndarray values not None):
     check_column(column)
     if cnp.PyArray_TYPE(values) != cnp.NPY_OBJECT:
         raise TypeError("expected an array of objects")
-    shape = (<object>values).shape
-    slots = sealed(np.arange(cnp.PyArray_SIZE(values), dtype=np.int64).reshape(shape))
     cells = np.ascontiguousarray(values).reshape(-1)
-    return fill_column(column, new_store(sealed(cells), slots, False), slots, shape, False)
+    return owning(column, cells, cnp.PyArray_NDIM(values), <int64_t*>cnp.PyArray_DIMS(values))
 
 
-def view_column(column, cnp.ndarray slots not None, bint covers_more):
+cdef object owning(column, cnp.ndarray cells, int ndim, int64_t* shape):
+    cdef tuple sizes = (shape[0],) if ndim == 1 else tuple([shape[dim] for dim in range(ndim)])
+    cdef Sealed numbers = NUMBERS_BY_SHAPE.get(sizes)
+    if numbers is None:
+        numbers = sealed(np.arange(cnp.PyArray_SIZE(cells), dtype=np.int64).reshape(sizes))
+        if len(NUMBERS_BY_SHAPE) >= MAX_SHARED_SHAPES:
+            NUMBERS_BY_SHAPE.clear()
+        if cnp.PyArray_SIZE(cells) <= MAX_SHARED_NUMBERS:
+            NUMBERS_BY_SHAPE[sizes] = numbers
+    return fill_column(column, new_store(sealed(cells), numbers, False), numbers, sizes, False)
+
+
+cpdef object view_column(column, cnp.ndarray slots, bint covers_more):
     """Other slots over the same cells."""
     check_column(column)
-    covers_more = covers_more or field(column, COVERS_MORE)
+    covers_more = covers_more or field(column, COVERS_MORE) is True
     shape = (<object>slots).shape
     return fill_column(blank_like(column), field(column, STORE), sealed(slots), shape, covers_more)
+
+
+cdef object showing_less(column):
+    store, slots, shape = field(column, STORE), field(column, SLOTS), field(column, SHAPE)
+    return fill_column(blank_like(column), store, slots, shape, True)
+
+
+cdef bint is_freely_writable(column) except -1:
+    """False if a write needs the checks of `_leaves/labels.py`."""
+    if field(column, COVERS_MORE) is True or is_entangled(column):
+        return False
+    return field(field(column, STORE), PROCESS) is this_process
 
 
 def read_cells(column, cnp.ndarray slots not None):
@@ -149,27 +174,26 @@ def read_cells(column, cnp.ndarray slots not None):
     return cells_of(field(column, STORE))[slots.ravel()].reshape((<object>slots).shape)
 
 
-cdef int own_cells(store) except -1:
+cdef cnp.ndarray writable_cells(column):
+    store = field(column, STORE)
     while field(store, IS_LENT) is True:
         lent = field(store, CELLS)
         own = sealed(cnp.PyArray_NewCopy(cells_of(store), cnp.NPY_CORDER))
         if field(store, CELLS) is lent:  # numpy lets other threads run while it allocates
             fill(store, CELLS, own)
             fill(store, IS_LENT, False)
-    return 0
+    return cells_of(store)
 
 
 def write_cells(column, cnp.ndarray slots not None, cnp.ndarray values not None):
     """`slots` must be in range, and have the shape of `values`."""
     check_column(column)
-    store = field(column, STORE)
     cdef cnp.ndarray places = np.ascontiguousarray(slots, np.int64)
     cdef cnp.ndarray sources = np.array(values, object, order="C")
     cdef Py_ssize_t i, count = cnp.PyArray_SIZE(places)
     if count != cnp.PyArray_SIZE(sources):
         raise ValueError("expected one value per slot")
-    own_cells(store)
-    cdef cnp.ndarray cells = cells_of(store)
+    cdef cnp.ndarray cells = writable_cells(column)
     cdef int64_t* at = <int64_t*>cnp.PyArray_DATA(places)
     cdef PyObject** old = <PyObject**>cnp.PyArray_DATA(cells)
     cdef PyObject** new = <PyObject**>cnp.PyArray_DATA(sources)
@@ -192,7 +216,7 @@ cpdef object copy_column(column):
     return fill_column(blank_like(column), lent, slots, field(column, SHAPE), False)
 
 
-def is_entangled(column):
+cpdef bint is_entangled(column) except -1:
     """Whether a tree that shares some of this one's tensors still has its Column."""
     check_column(column)
     store = field(column, STORE)
@@ -202,34 +226,3 @@ def is_entangled(column):
             return True
         source = slot(<object>source, SOURCE)[0]
     return False
-
-
-cdef bint pass_columns_on(Call call) except -1:
-    """After an elementwise call. False, with nothing changed, unless the case is plain."""
-    cdef Leaf before, after
-    cdef size_t i, aliased = 0, fresh = 0
-    cdef list inputs = call.leaves[0]
-    for i in range(call.pending.size()):
-        leaf, result = inputs[i], call.results[i]
-        if tag_of(RULES, leaf) != call.binding.data_tag:
-            if leaf is not result:
-                return False
-        elif not locate(leaf, &before) or not locate(result, &after):
-            return False
-        elif before.ndim != after.ndim or not same_shape(before.shape, after.shape, after.ndim):
-            return False
-        elif after.origin == FROM_PACK:
-            fresh += 1
-        elif leaf is result:
-            aliased += 1
-        elif storage_of(result) == NULL:
-            return False
-        else:
-            aliased += storage_of(leaf) == storage_of(result)
-            fresh += storage_of(leaf) != storage_of(result)
-    if aliased and fresh:
-        return False
-    for position in call.labels if not aliased else ():
-        if tag_of(RULES, call.results[position]) == COLUMN:
-            call.results[position] = copy_column(call.results[position])
-    return True

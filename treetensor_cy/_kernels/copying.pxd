@@ -6,6 +6,17 @@ from libc.string cimport memcpy
 from treetensor_cy._kernels.descriptor cimport MAX_DIMS, Leaf
 
 
+cdef extern from *:
+    """
+    #if defined(__GNUC__)
+    #define prefetch(address) __builtin_prefetch(address)
+    #else
+    #define prefetch(address)
+    #endif
+    """
+    void prefetch(const char* address) noexcept nogil
+
+
 cdef enum:
     # Beyond this many elements, torch's strided loops beat an element-by-element copy.
     MAX_STRIDED_NUMEL = 512

@@ -30,12 +30,21 @@ cdef struct DLTensor:
     uint64_t byte_offset
 
 
+cdef struct DLManagedTensor:
+    uint32_t major
+    uint32_t minor
+    void* context
+    void (*deleter)(DLManagedTensor*) noexcept nogil
+    uint64_t flags
+    DLTensor tensor
+
+
 cdef struct DLExchangeTable:
     uint32_t major
     uint32_t minor
     void* previous
     void* allocate
     void* export_owned
-    void* import_owned
+    int (*wrap)(DLManagedTensor*, PyObject**) except -1
     int (*describe)(PyObject*, DLTensor*) noexcept
     void* current_stream

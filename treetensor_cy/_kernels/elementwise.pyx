@@ -4,6 +4,7 @@ cimport cython
 from libcpp.vector cimport vector
 
 from treetensor_cy._kernels.descriptor cimport UNKNOWN, DType, Leaf
+from treetensor_cy._kernels.direct cimport Loop
 from treetensor_cy._kernels.foreach cimport Foreach
 from treetensor_cy._kernels.hazards cimport doubtful_positions, find_shared
 from treetensor_cy._kernels.kernel cimport Kernel, has_plain_keywords
@@ -16,57 +17,110 @@ from treetensor_cy._walk.call cimport Call, Planned
 import torch
 
 
+# From here on a result stays packed, which saves a chain of operations its tensors in between.
+cdef size_t MIN_LAZY_LEAVES = 16
+cdef object device_type = torch.device, dtype_type = torch.dtype, CPU = torch.device("cpu")
+
+
+cdef inline bint is_cpu(value) except -1:
+    return value == "cpu" if type(value) is str else type(value) is device_type and value == CPU
+
+
 cdef inline bint can_pack(Call call) except -1:
     return call.pending.size() >= MIN_LEAVES and not call.leading and has_plain_keywords(call)
 
 
+cdef int compute(Call call, family, Loop loop, DType cast_to, Mode* mode) except -1:
+    """The cheapest way that each leaf allows: a direct loop, or one call for a buffer of many."""
+    cdef bint is_lazy = call.pending.size() >= MIN_LAZY_LEAVES or not call.peeked.empty()
+    if loop is not None and not is_lazy:
+        loop.run(call, mode, cast_to)
+    if call.has_pending() and can_pack(call):
+        compute_packed(call, family, cast_to, mode)
+    if loop is not None and is_lazy and call.answer is None:
+        loop.run(call, mode, cast_to)
+    return 0
+
+
 @cython.final
 cdef class Elementwise(Kernel):
-    """Small leaves share one call to torch in a buffer, and larger ones in a foreach kernel."""
-
     cdef Foreach foreach
+    cdef Loop loop
 
-    def __init__(self, Foreach foreach=None):
+    def __init__(self, Foreach foreach=None, Loop loop=None):
         self.reads_packs = self.has_shortcut = True
-        self.foreach = foreach
+        self.foreach, self.loop = foreach, loop
 
     cdef object shortcut(self, target, family, tuple args, dict kwargs, Mode* mode):
-        return continue_chain(target, family, UNKNOWN, args, kwargs, mode)
+        return continue_chain(target, family, UNKNOWN, args, kwargs or {}, mode)
 
     cdef int run(self, Call call, family, Mode* mode) except -1:
-        if can_pack(call):
-            compute_packed(call, family, UNKNOWN, mode)
-            if self.foreach is not None and call.answer is None:
-                self.foreach.run(call, mode, False)
+        compute(call, family, self.loop, UNKNOWN, mode)
+        if self.foreach is not None and call.has_pending() and can_pack(call):
+            self.foreach.run(call, mode, False)
         return 0
 
 
 @cython.final
 cdef class Cast(Kernel):
-    """To one dtype, or with none to that of the call's only other argument."""
+    """To one dtype; or with none, as the arguments of `to` say. A leaf that is so already stays."""
 
     cdef DType dtype
+    cdef Loop loop
+    cdef bint to_cpu
 
-    def __init__(self, dtype=None):
+    def __init__(self, dtype=None, bint to_cpu=False):
         self.reads_packs = self.has_shortcut = True
-        self.dtype = dtype_of(dtype)
-
-    cdef DType wanted(self, values) except? UNKNOWN:
-        if self.dtype != UNKNOWN:
-            return self.dtype if len(values) == 1 else UNKNOWN
-        is_dtype = len(values) == 2 and type(values[1]) is torch.dtype
-        return dtype_of(values[1]) if is_dtype else UNKNOWN
+        self.dtype, self.loop, self.to_cpu = dtype_of(dtype), Loop("cast"), to_cpu
 
     cdef object shortcut(self, target, family, tuple args, dict kwargs, Mode* mode):
-        cdef DType dtype = UNKNOWN if kwargs else self.wanted(args)
+        if kwargs or self.to_cpu or len(args) != 1 + (self.dtype == UNKNOWN):
+            return None
+        cdef DType dtype = self.dtype
+        if dtype == UNKNOWN and type(args[1]) is dtype_type:
+            dtype = dtype_of(args[1])
         return None if dtype == UNKNOWN else continue_chain(target, family, dtype, args, {}, mode)
 
+    cdef bint read_arguments(self, Call call, DType* dtype, bint* has_device) except -1:
+        """False unless they are at most the CPU, then a dtype, and `non_blocking`."""
+        cdef Py_ssize_t k, positional = len(call.values) - len(call.keywords or ())
+        dtype[0], has_device[0] = self.dtype, self.to_cpu
+        if self.dtype != UNKNOWN or self.to_cpu or positional == 0:
+            return len(call.values) == 1
+        for k in range(1, len(call.values)):
+            value, name = call.values[k], call.keywords[k - positional] if k >= positional else None
+            if type(value) is dtype_type and dtype[0] == UNKNOWN and name in (None, "dtype"):
+                dtype[0] = dtype_of(value)
+                if dtype[0] == UNKNOWN:
+                    return False
+            elif name == "non_blocking" and type(value) is bool:
+                continue
+            elif has_device[0] or (name != "device" and not (name is None and k == 1)):
+                return False
+            elif is_cpu(value):
+                has_device[0] = True
+            else:
+                return False
+        return True
+
     cdef int run(self, Call call, family, Mode* mode) except -1:
-        cdef DType dtype = self.wanted(call.values)
-        if dtype != UNKNOWN and not call.options:
-            call.is_vouched_for = True
-            if call.pending.size() >= MIN_LEAVES:
-                compute_packed(call, family, dtype, mode)
+        cdef DType dtype
+        cdef bint has_device
+        cdef Leaf leaf
+        cdef size_t i
+        cdef Mode without_grad = Mode(False, mode.inference)
+        if call.options or not self.read_arguments(call, &dtype, &has_device):
+            return 0
+        call.is_vouched_for = not has_device
+        for i in range(call.pending.size() if not call.peeked.empty() else 0):
+            if describe(call.results[i], &leaf, mode) and dtype in (UNKNOWN, leaf.dtype):
+                call.open()  # the result must have the very same tensor
+                break
+        for i in range(call.pending.size()):
+            if describe(call.results[i], &leaf, &without_grad) and dtype in (UNKNOWN, leaf.dtype):
+                call.pending[i] = 0
+        if dtype != UNKNOWN and call.has_pending():
+            compute(call, family, self.loop, dtype, mode)
         return 0
 
 
@@ -89,7 +143,7 @@ cdef class Clone(Kernel):
                 call.has_packed_results = True
             elif describe(leaves[i], &leaf, mode) and is_small_block(&leaf):
                 call.settle(i, copy_of(&leaf))
-        return self.foreach.run(call, mode, False)
+        return self.foreach.run(call, mode, False) if call.has_pending() else 0
 
 
 @cython.final
@@ -110,10 +164,11 @@ cdef class Update(Kernel):
     """An elementwise operation in place. It vouches for the call if no write can fail."""
 
     cdef Foreach foreach
+    cdef Loop loop
     cdef bint packs
 
-    def __init__(self, Foreach foreach=None, bint packs=True):
-        self.reads_packs, self.foreach, self.packs = packs, foreach, packs
+    def __init__(self, Foreach foreach=None, Loop loop=None, bint packs=True):
+        self.reads_packs, self.foreach, self.loop, self.packs = packs, foreach, loop, packs
 
     cdef int run(self, Call call, family, Mode* mode) except -1:
         cdef vector[char] shared
@@ -121,7 +176,16 @@ cdef class Update(Kernel):
         cdef PlannedUpdate planned = None
         if call.was_spread or call.irregular or call.has_arrays:
             return 0
+        # `copy_` writes labels too, which may yet be refused.
+        if self.loop is not None and not (call.labels and self.loop.name == "copy"):
+            if self.loop.run_in_place(call, mode):
+                call.is_vouched_for = True
+                return 0
         cdef bint any_shared = call.pending.size() > 1 and find_shared(call, True, shared)
+        if self.foreach is not None and not any_shared and not call.labels and can_pack(call):
+            is_few = call.pending.size() < MIN_LAZY_LEAVES and call.peeked.empty()
+            if is_few and self.foreach.update_all(call, mode):
+                return 0
         if self.packs and can_pack(call):
             planned = PlannedUpdate.__new__(PlannedUpdate)
             planned.call, planned.mode = call, mode[0]
@@ -135,7 +199,7 @@ cdef class Update(Kernel):
             planned.foreach = None if any_shared else self.foreach
             call.planned = planned
         cdef bint others_go_first = planned is not None and planned.packed is not None
-        if not any_shared and (call.pending.size() == 1 or call.count_pending() == 0):
+        if not any_shared and (call.pending.size() == 1 or not call.has_pending()):
             call.is_vouched_for = True
         elif not any_shared:
             call.is_vouched_for = not doubtful_positions(call, others_go_first)

@@ -21,7 +21,7 @@ import torch
 
 # Fewer leaves do not repay the set-up. On the CPU a foreach kernel only saves call overhead.
 cdef size_t MIN_LEAVES = 4
-cdef size_t MIN_CPU_LEAVES = 24
+cdef size_t MIN_CPU_LEAVES = 24  # unless they are written in place, which leaves nothing to wrap
 
 
 cdef bint describe_anywhere(obj, Leaf* leaf, Mode* mode) except -1:
@@ -32,7 +32,7 @@ cdef bint describe_anywhere(obj, Leaf* leaf, Mode* mode) except -1:
     return not (mode.grad and obj.requires_grad) and (mode.inference or not obj.is_inference())
 
 
-cdef bint is_worthwhile(Call call) except -1:
+cdef bint is_worthwhile(Call call, bint in_place) except -1:
     cdef Leaf leaf
     cdef size_t i, waiting = 0
     cdef bint on_device = False
@@ -41,7 +41,7 @@ cdef bint is_worthwhile(Call call) except -1:
             waiting += 1
             if waiting <= 2:
                 on_device |= locate((<list>call.leaves[0])[i], &leaf) and leaf.device != 0
-    return waiting >= (MIN_LEAVES if on_device else MIN_CPU_LEAVES)
+    return waiting >= (MIN_LEAVES if on_device or in_place else MIN_CPU_LEAVES)
 
 
 cdef list find_groups(Call call, Mode* mode, bint takes_tensor_scalar, bint any_dtype):
@@ -96,21 +96,35 @@ cdef class Foreach:
 
     cdef int run(self, Call call, Mode* mode, bint in_place) except -1:
         """A write must already have been checked."""
-        cdef Py_ssize_t k
-        if not is_worthwhile(call):
-            return 0
-        for positions in find_groups(call, mode, self.takes_tensor_scalar, self.any_dtype):
-            try:
-                outputs = call.run_at(self.function, positions)
-            except (TypeError, RuntimeError):
-                # No such overload, or an error that the general path will raise with its path.
-                return 0
-            if in_place:  # some of CUDA's kernels, such as zero_ and lerp_, bump no version
-                outputs = [call.leaves[0][i] for i in positions]
-                torch._C._increment_version(outputs)
-            for k, i in enumerate(positions):
-                call.settle(i, outputs[k])
+        if is_worthwhile(call, in_place):
+            for positions in find_groups(call, mode, self.takes_tensor_scalar, self.any_dtype):
+                if not self.run_group(call, positions, mode, in_place):
+                    break
         return 0
+
+    cdef bint update_all(self, Call call, Mode* mode) except -1:
+        """In place, if the leaves form one group, which needs no checks. Else do nothing."""
+        cdef list groups = find_groups(call, mode, self.takes_tensor_scalar, self.any_dtype)
+        if len(groups) != 1 or <size_t>len(groups[0]) != call.pending.size():
+            return False
+        return self.run_group(call, groups[0], mode, True)
+
+    cdef bint run_group(self, Call call, list positions, Mode* mode, bint in_place) except -1:
+        cdef Py_ssize_t k
+        cdef Leaf leaf
+        try:
+            outputs = call.run_at(self.function, positions)
+        except (TypeError, RuntimeError):
+            # No such overload, or an error that the general path will raise with its path.
+            return False
+        if in_place:
+            outputs = [(<list>call.leaves[0])[i] for i in positions]
+            # Some of CUDA's kernels, such as zero_ and lerp_, bump no version.
+            if not describe(outputs[0], &leaf, mode):
+                torch._C._increment_version(outputs)
+        for k in range(len(positions)):
+            call.settle(positions[k], outputs[k])
+        return True
 
 
 cdef bint copy_all(Call call, Mode* mode) except -1:

@@ -22,6 +22,11 @@ cdef struct Span:
     bint written
 
 
+cdef size_t MAX_UNSORTED_SPANS = 32
+# Every type has been classified by the time it is filled, so no Python code runs meanwhile.
+cdef vector[Span] spans
+
+
 cdef cppclass StartsBefore:
     bint compare "operator()"(const Span& left, const Span& right) noexcept nogil:
         return left.start < right.start
@@ -48,14 +53,24 @@ cdef bint add_span(
     return True
 
 
+cdef bint none_overlap(vector[Span]& spans) noexcept:
+    """For a few spans, comparing all pairs is quicker than sorting."""
+    cdef size_t i, k
+    cdef bint overlap = False
+    for i in range(spans.size()):
+        if spans[i].written:
+            for k in range(i + 1, spans.size()):
+                overlap |= (spans[i].start < spans[k].stop) & (spans[k].start < spans[i].stop)
+    return not overlap
+
+
 cdef bint find_shared(Call call, bint same_place_is_safe, vector[char]& shared) except -1:
-    """Mark the positions whose memory is written and also used elsewhere. True if any is."""
+    """Whether memory is written and also used elsewhere. If so, `shared` marks the positions."""
     cdef size_t count = call.pending.size(), i, start = 0, stop, reach
     cdef Py_ssize_t k
-    cdef vector[Span] spans
     cdef bint located = True, written, harmless, found = False
-    spans.reserve(count * len(call.leaves))
-    for k in range(len(call.leaves)):
+    spans.clear()
+    for k in range(len(call.leaves)):  # the written ones first
         for i in range(count):
             if call.pending[i]:
                 located &= add_span(call, (<list>call.leaves[k])[i], i, k == 0, spans)
@@ -65,6 +80,8 @@ cdef bint find_shared(Call call, bint same_place_is_safe, vector[char]& shared) 
                 located &= add_span(call, item, -1, False, spans)
         elif ARRAY <= tag_of(call.structure.rules, value) <= TENSOR:
             located &= add_span(call, value, -1, False, spans)
+    if located and spans.size() <= MAX_UNSORTED_SPANS and none_overlap(spans):
+        return False
     shared.assign(count, not located)
     if not located:
         return True

@@ -2,6 +2,7 @@ from libc.stdint cimport int64_t
 
 from treetensor_cy._walk.structure cimport StandIn
 from treetensor_cy._kernels.descriptor cimport MAX_DIMS, UNKNOWN, DType, Leaf, Origin
+from treetensor_cy._kernels.geometry cimport Geometry
 from treetensor_cy._kernels.torch_state cimport Mode
 
 
@@ -16,6 +17,8 @@ cdef class Slot(StandIn):
 cdef bint describe(obj, Leaf* leaf, Mode* mode) except -1
 cdef bint describe_data(obj, Leaf* leaf, Mode* mode) except -1
 cdef bint locate(obj, Leaf* leaf) except -1
+cdef bint read_array(obj, Leaf* leaf) except -1
+cdef bint read_number(obj, Leaf* leaf) except -1
 
 cdef bint can_write(obj, Leaf* leaf) noexcept
 cdef void* storage_of(obj) noexcept
@@ -23,7 +26,17 @@ cdef DType dtype_of(torch_dtype) except? UNKNOWN
 cdef object torch_dtype_of(DType dtype)
 cdef bint is_plain_type(obj) noexcept
 cdef object new_tensor(DType dtype, int ndim, int64_t* shape, char** data)
+cdef object new_strided_tensor(DType dtype, int ndim, int64_t* shape, int64_t* strides, char** data)
+cdef object new_array(DType dtype, int ndim, int64_t* shape, char** data)
 cdef object copy_of(Leaf* leaf)
+cdef object tensor_over(array, Leaf* leaf)
+cdef bint can_make_views() noexcept
+cdef object new_view(tensor, Geometry* view)
+cdef object detached(tensor)
+cdef int bump_version(tensor) except -1
+cdef DType default_float() except? UNKNOWN
+cdef int itemsize_of(DType dtype) noexcept
+cdef bint is_better_threaded(double size) except -1
 
 
 cdef inline bint same_shape(int64_t* left, int64_t* right, int ndim) noexcept nogil:
@@ -32,13 +45,6 @@ cdef inline bint same_shape(int64_t* left, int64_t* right, int ndim) noexcept no
         if left[dim] != right[dim]:
             return False
     return True
-
-
-cdef inline int64_t row_stride(Leaf* leaf) noexcept nogil:
-    """In bytes, for a leaf with at least one dimension and one element."""
-    if leaf.dense:
-        return leaf.numel // leaf.shape[0] * leaf.itemsize
-    return leaf.strides[0] * leaf.stride_unit
 
 
 cdef inline bint is_small_block(Leaf* leaf) noexcept nogil:

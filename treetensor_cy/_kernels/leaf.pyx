@@ -2,13 +2,18 @@
 
 cimport cython
 cimport numpy as cnp
+from cpython.dict cimport PyDict_GetItemWithError
 from cpython.exc cimport PyErr_Clear
 from cpython.long cimport PyLong_AsLongLongAndOverflow
 from cpython.object cimport Py_TYPE, PyObject
+from cpython.ref cimport Py_DECREF, Py_INCREF
+from libc.stdlib cimport free, malloc
 from libc.string cimport memcpy
 
+from treetensor_cy._kernels.copying cimport copy_bytes
 from treetensor_cy._kernels.descriptor cimport (
     BOOL,
+    FLOAT32,
     FLOAT64,
     FROM_ARRAY,
     FROM_NUMBER,
@@ -22,29 +27,42 @@ from treetensor_cy._kernels.dlpack cimport (
     DL_CPU,
     DL_FLOAT,
     DL_INT,
+    DL_MAJOR,
     DL_UINT,
+    DLManagedTensor,
     DLTensor,
 )
 from treetensor_cy._kernels.impl cimport Fields, impl_of
+from treetensor_cy._kernels.symbols cimport Offset, Returned, Sizes, Symbols
 from treetensor_cy._kernels.torch_state cimport Access, torch_access
 
+import numpy as np
 import torch
 
 from treetensor_cy._kernels.torch_state import plain_torch
+
+
+cdef extern from "Python.h":
+    bint Py_IsInitialized() nogil
 
 
 cnp.import_array()
 
 # A larger allocation may well fail, and `torch.empty` has the better message.
 cdef int64_t MAX_DIRECT_BYTES = 1 << 22
+cdef int64_t MAX_COPY_BYTES = 1 << 19
 
 cdef Access* access = torch_access()
 cdef Fields fields = access.fields
-cdef object torch_empty = torch.empty
+cdef Symbols symbols
+cdef object torch_empty = torch.empty, get_default_dtype = torch.get_default_dtype
 cdef object CPU = torch.device("cpu")
 
 cdef list TORCH_DTYPES = [None]
+cdef dict BY_TORCH_DTYPE = {}, BY_SCALAR_TYPE = {}
+cdef int CODES[16]
 cdef int TORCH_CODES[16]
+cdef int NUMPY_TYPES[16]
 cdef int SIZES[16]
 cdef DType BY_CODE_AND_SIZE[8][17]
 cdef DType BY_NUMPY_TYPE[32]
@@ -54,7 +72,8 @@ cdef DType BY_TORCH_TYPE[256]
 cdef int add_dtype(DType dtype, str name, int code) except -1:
     torch_dtype = getattr(torch, name)
     TORCH_DTYPES.append(torch_dtype)
-    SIZES[<int>dtype] = torch_dtype.itemsize
+    BY_TORCH_DTYPE[torch_dtype] = <int>dtype
+    CODES[<int>dtype], SIZES[<int>dtype] = code, torch_dtype.itemsize
     BY_CODE_AND_SIZE[code][SIZES[<int>dtype]] = dtype
     if access.table != NULL:
         probe = torch.empty(1, dtype=torch_dtype, device=CPU)
@@ -77,12 +96,15 @@ cdef int fill_tables() except -1:
     for number in [*range(cnp.NPY_LONGDOUBLE), cnp.NPY_CFLOAT, cnp.NPY_CDOUBLE, cnp.NPY_FLOAT16]:
         descr = <object>cnp.PyArray_DescrFromType(number)
         BY_NUMPY_TYPE[number] = BY_CODE_AND_SIZE[<int>kinds[descr.kind]][<int>descr.itemsize]
+        BY_SCALAR_TYPE[descr.type] = <int>BY_NUMPY_TYPE[number]
+        NUMPY_TYPES[<int>BY_NUMPY_TYPE[number]] = np.dtype(descr.name).num
     return 0
 
 
 with plain_torch():
     fill_tables()
-cdef bint can_allocate = access.table != NULL and access.allocate != NULL
+if access.table != NULL:
+    symbols = access.symbols
 
 
 @cython.final
@@ -92,7 +114,7 @@ cdef class Slot(StandIn):
 
 
 cdef DType dtype_of(torch_dtype) except? UNKNOWN:
-    return <DType><int>TORCH_DTYPES.index(torch_dtype) if torch_dtype in TORCH_DTYPES else UNKNOWN
+    return <DType><int>BY_TORCH_DTYPE.get(torch_dtype, 0)
 
 
 cdef object torch_dtype_of(DType dtype):
@@ -234,7 +256,8 @@ cdef bint read_array(obj, Leaf* leaf) except -1:
 
 
 cdef bint read_number(obj, Leaf* leaf) except -1:
-    cdef int overflow = 0, number
+    cdef int overflow = 0
+    cdef PyObject* found
     cdef double real
     if type(obj) is float:
         start_dense(leaf, FLOAT64, FROM_NUMBER)
@@ -246,45 +269,141 @@ cdef bint read_number(obj, Leaf* leaf) except -1:
     elif type(obj) is bool:
         start_dense(leaf, BOOL, FROM_NUMBER)
         leaf.data[0] = obj is True
-    elif isinstance(obj, cnp.generic):
-        number = cnp.PyArray_DescrFromScalar(obj).type_num
-        if number >= 32 or BY_NUMPY_TYPE[number] == UNKNOWN:
-            return False
-        start_dense(leaf, BY_NUMPY_TYPE[number], FROM_ARRAY)
-        cnp.PyArray_ScalarAsCtype(obj, leaf.data)
     else:
-        return False
+        found = PyDict_GetItemWithError(BY_SCALAR_TYPE, type(obj))
+        if found == NULL:
+            return False
+        start_dense(leaf, <DType><int><object>found, FROM_ARRAY)
+        # The value follows the object's header, as `PyArrayScalar_VAL` has it.
+        copy_bytes(leaf.data, <char*><PyObject*>obj + sizeof(PyObject), leaf.itemsize)
     return not overflow
 
 
+cdef inline void* as_argument(tensor) noexcept:
+    """The C++ tensor inside a plain tensor's Python object."""
+    return <char*><PyObject*>tensor + sizeof(PyObject)
+
+
 cdef object new_tensor(DType dtype, int ndim, int64_t* shape, char** data):
-    """An ordinary, uninitialised row-major tensor, as `torch.empty` makes."""
+    return new_strided_tensor(dtype, ndim, shape, NULL, data)
+
+
+cdef object new_strided_tensor(
+    DType dtype, int ndim, int64_t* shape, int64_t* strides, char** data
+):
+    """An ordinary, uninitialised tensor, as `torch.empty` makes. No strides mean row-major."""
     cdef double size = SIZES[<int>dtype]
-    cdef int64_t strides[MAX_DIMS]
+    cdef int64_t row_major[MAX_DIMS]
+    cdef int64_t stride = 1
     cdef int dim
     for dim in range(ndim):
         size *= shape[dim]
-    if not 0 < size <= MAX_DIRECT_BYTES or ndim > MAX_DIMS or not can_allocate:
+    if not 0 < size <= MAX_DIRECT_BYTES or ndim > MAX_DIMS or symbols.empty == NULL:
         sizes = [shape[dim] for dim in range(ndim)]
         tensor = torch_empty(sizes, dtype=TORCH_DTYPES[<int>dtype], device=CPU)
         if not is_plain_type(tensor):
             raise RuntimeError("torch.empty did not return a plain tensor")
+        if strides != NULL:
+            tensor.as_strided_(sizes, [strides[dim] for dim in range(ndim)])
         data[0] = <char*><size_t>tensor.data_ptr()
         return tensor
 
-    cdef int64_t stride = 1
-    for dim in range(ndim - 1, -1, -1):
-        strides[dim] = stride
-        stride *= shape[dim]
-    cdef void* handle = NULL
-    if access.allocate(ndim, shape, strides, TORCH_CODES[<int>dtype], 0, 0, &handle) != 0:
+    if strides == NULL:
+        strides = row_major
+        for dim in range(ndim - 1, -1, -1):
+            strides[dim] = stride
+            stride *= shape[dim]
+    cdef Returned made = symbols.empty(
+        Sizes(shape, ndim), Sizes(strides, ndim), TORCH_CODES[<int>dtype], 0
+    )
+    data[0] = <char*>(<int64_t*>(<int64_t*>made.impl)[fields.storage])[fields.data]
+    return symbols.wrap(&made)
+
+
+cdef object new_array(DType dtype, int ndim, int64_t* shape, char** data):
+    array = cnp.PyArray_SimpleNew(ndim, <cnp.npy_intp*>shape, NUMPY_TYPES[<int>dtype])
+    data[0] = cnp.PyArray_BYTES(array)
+    return array
+
+
+cdef bint can_make_views() noexcept:
+    return symbols.as_strided != NULL and symbols.detach != NULL
+
+
+cdef object new_view(tensor, Geometry* view):
+    """For a described tensor."""
+    cdef Offset offset = Offset(impl_of(<PyObject*>tensor)[fields.offset] + view.offset, True)
+    cdef Sizes shape = Sizes(&view.shape[0], view.ndim)
+    cdef Sizes strides = Sizes(&view.strides[0], view.ndim)
+    cdef Returned made = symbols.as_strided(as_argument(tensor), shape, strides, &offset)
+    return symbols.wrap(&made)
+
+
+cdef object detached(tensor):
+    cdef Returned made = symbols.detach(as_argument(tensor))
+    return symbols.wrap(&made)
+
+
+cdef int bump_version(tensor) except -1:
+    """After a write to a tensor that `can_write` accepted."""
+    if symbols.bump_version == NULL:
+        torch._C._increment_version([tensor])
+    else:
+        symbols.bump_version(as_argument(tensor))
+    return 0
+
+
+cdef void release_array(DLManagedTensor* managed) noexcept nogil:
+    if Py_IsInitialized():
+        with gil:
+            Py_DECREF(<object>managed.context)
+    free(managed)
+
+
+cdef object tensor_over(array, Leaf* leaf):
+    """What `torch.from_numpy` gives; None if the array's memory cannot be shared."""
+    cdef int dim
+    for dim in range(leaf.ndim):
+        if leaf.strides[dim] < 0 or leaf.strides[dim] & (leaf.itemsize - 1):
+            return None
+    if leaf.frozen:
+        return None
+    cdef size_t size = sizeof(DLManagedTensor) + 2 * leaf.ndim * sizeof(int64_t)
+    cdef DLManagedTensor* managed = <DLManagedTensor*>malloc(size)
+    if managed == NULL:
         raise MemoryError()
-    try:
-        tensor = access.wrap(handle)
-    finally:
-        access.release(handle)
-    data[0] = <char*>(<int64_t*>impl_of(<PyObject*>tensor)[fields.storage])[fields.data]
+    cdef DLTensor* view = &managed.tensor
+    managed.major, managed.minor, managed.flags = DL_MAJOR, 0, 0
+    managed.context, managed.deleter = <PyObject*>array, release_array
+    view.data, view.byte_offset, view.device_type, view.device_id = leaf.data, 0, DL_CPU, 0
+    view.code, view.bits, view.lanes = CODES[<int>leaf.dtype], 8 * leaf.itemsize, 1
+    view.ndim, view.shape = leaf.ndim, <int64_t*>(managed + 1)
+    view.strides = view.shape + view.ndim
+    for dim in range(leaf.ndim):
+        view.shape[dim], view.strides[dim] = leaf.shape[dim], leaf.strides[dim] // leaf.itemsize
+    cdef PyObject* wrapped = NULL
+    Py_INCREF(array)
+    access.table.wrap(managed, &wrapped)
+    tensor = <object>wrapped
+    Py_DECREF(tensor)
     return tensor
+
+
+cdef DType default_float() except? UNKNOWN:
+    dtype = get_default_dtype()
+    return FLOAT32 if dtype is TORCH_DTYPES[<int>FLOAT32] else dtype_of(dtype)
+
+
+cdef int itemsize_of(DType dtype) noexcept:
+    return SIZES[<int>dtype]
+
+
+cdef bint is_better_threaded(double size) except -1:
+    """Whether torch's threads would copy so many bytes sooner. Few threads need more to pay."""
+    if size <= MAX_COPY_BYTES:
+        return False
+    cdef int threads = torch.get_num_threads()
+    return threads > 1 and size * threads > 8 * MAX_COPY_BYTES
 
 
 cdef object copy_of(Leaf* leaf):

@@ -6,7 +6,7 @@ from libc.string cimport memcpy
 from treetensor_cy._walk.tags cimport TREE, Rules, tag_of
 from treetensor_cy._walk.node cimport pack_of
 from treetensor_cy._kernels.descriptor cimport COMPLEX64, Leaf
-from treetensor_cy._kernels.leaf cimport can_write
+from treetensor_cy._kernels.leaf cimport bump_version, can_write
 from treetensor_cy._kernels.pack cimport Buffers, Layout, Pack, new_buffers, packed_tree
 from treetensor_cy._kernels.pack_plan cimport (
     COMPUTING,
@@ -24,7 +24,7 @@ from treetensor_cy._walk.traced import invoke
 
 
 cdef Rules RULES = containers.TREE_RULES
-cdef object increment_version = torch._C._increment_version, dtype_type = torch.dtype
+cdef object dtype_type = torch.dtype
 
 
 cdef int compute_packed(Call call, family, DType unchanged, Mode* mode) except -1:
@@ -70,7 +70,7 @@ cdef object continue_chain(target, family, DType unchanged, tuple args, dict kwa
     cdef size_t g
     for value in args:
         pack = <Pack>pack_of(value) if tag_of(RULES, value) == TREE else None
-        if (pack is None and not is_plain_value(value)) or (pack is not None and pack.whole is None):
+        if not is_plain_value(value) if pack is None else pack.whole is None:
             return None
         lead = pack if lead is None else lead
         packs.append(pack)
@@ -147,15 +147,13 @@ cdef class PackedUpdate(Planned):
         cdef size_t g, i
         cdef Leaf* leaf
         cdef char* source
-        cdef list written = []
         for g in range(self.groups.size()):
             source = self.sources[g]
             for i in self.plan.groups[self.groups[g]].positions:
                 leaf = &self.plan.leaves[i * self.plan.operands]
                 memcpy(leaf.data, source, leaf.numel * leaf.itemsize)
                 source += leaf.numel * leaf.itemsize
-                written.append((<list>self.plan.call.leaves[0])[i])
-        increment_version(written)
+                bump_version((<list>self.plan.call.leaves[0])[i])
         return 0
 
 

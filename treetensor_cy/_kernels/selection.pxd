@@ -1,18 +1,32 @@
 from libc.stdint cimport int64_t
 from libcpp.vector cimport vector
 
-from treetensor_cy._kernels.descriptor cimport Leaf
+from treetensor_cy._kernels.descriptor cimport MAX_DIMS, Leaf
 from treetensor_cy._kernels.torch_state cimport Mode
 
 
 cdef class Selection:
-    cdef vector[int64_t] rows    # as given: they may be negative
-    cdef vector[int64_t] shape   # of the index; empty for one row
-    cdef int64_t lowest, highest
-    cdef int64_t length          # the only first dimension that it fits, or -1 for any
+    cdef object index
+    cdef Mode mode
+    cdef int depth              # how many dimensions the index covers: 1 or 2
+    cdef bint is_index          # `index_select` takes no mask and no negative number
+    cdef object repeats         # if not None, there is no index: each row is taken this often
+    # For the leaf that was last fitted:
+    cdef int64_t lengths[2]     # its first dimensions
+    cdef bint is_valid
+    cdef vector[int64_t] rows   # the chosen ones, counted through both dimensions
+    cdef int ndim
+    cdef int64_t shape[MAX_DIMS]  # in which they are arranged
+    cdef int64_t row_stride     # in bytes
+    cdef int64_t row_numel
+    cdef bint has_dense_rows
 
-    cdef bint fits(self, Leaf* leaf) noexcept
+    cdef bint fit(self, Leaf* leaf) except -1
+    cdef bint read_index(self) except -1
+    cdef int read_part(self, part, int64_t length, vector[int64_t]& rows) except -1
+    cdef bint read_repeats(self) except -1
 
 
-cdef Selection select_rows(index, Mode* mode)
-cdef Selection select_slice(index, int64_t length)
+cdef Selection select_rows(index, Mode* mode, bint with_slices)
+cdef Selection select_repeats(repeats, Mode* mode)
+cdef bint read_slice(index, int64_t length, int64_t* start, int64_t* step, int64_t* count) except -1

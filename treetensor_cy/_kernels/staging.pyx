@@ -1,8 +1,10 @@
 """Many small tensors as one run of bytes, for transfers and pickles."""
 
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
+from cpython.object cimport PyObject
 from libc.stdint cimport int64_t
 from libc.string cimport memcpy
+from libcpp.algorithm cimport sort, unique
 from libcpp.vector cimport vector
 
 from treetensor_cy._kernels.descriptor cimport (
@@ -13,8 +15,16 @@ from treetensor_cy._kernels.descriptor cimport (
     DType,
     Leaf,
 )
-from treetensor_cy._kernels.leaf cimport describe, dtype_of, new_tensor, torch_dtype_of
+from treetensor_cy._kernels.leaf cimport describe, dtype_of, itemsize_of, locate, new_tensor
 from treetensor_cy._kernels.torch_state cimport Mode, read_mode
+
+import torch
+
+
+cdef extern from "Python.h":
+    PyObject** _PyObject_GetDictPtr(object)
+
+cdef object tensor_type = torch.Tensor
 
 
 cdef bint is_stageable(obj, Leaf* leaf, Mode* mode) except -1:
@@ -49,10 +59,36 @@ def small_positions(list leaves not None, int64_t max_bytes):
 def layout_of(list tensors not None):
     """Per tensor: its dtype's number, its rank, then its shape. Stored in pickles."""
     cdef list layout = []
+    cdef Leaf leaf
+    cdef int dim
     for tensor in tensors:
-        shape = tensor.shape
-        layout += (<int>dtype_of(tensor.dtype), len(shape), *shape)
+        if not locate(tensor, &leaf):
+            raise ValueError("expected a plain tensor")
+        layout.append(<int>leaf.dtype)
+        layout.append(leaf.ndim)
+        for dim in range(leaf.ndim):
+            layout.append(leaf.shape[dim])
     return layout
+
+
+def are_small_and_distinct(list leaves not None, int64_t max_bytes):
+    """Whether `join_bytes` loses nothing of these: no tie, class, attribute or gradient."""
+    cdef Mode mode
+    cdef Leaf leaf
+    cdef vector[size_t] starts
+    cdef PyObject* attributes
+    if not leaves or not read_mode(&mode):
+        return False
+    mode.grad = True
+    for obj in leaves:
+        if type(obj) is not tensor_type or not is_stageable(obj, &leaf, &mode):
+            return False
+        attributes = _PyObject_GetDictPtr(obj)[0]
+        if leaf.numel * leaf.itemsize > max_bytes or (attributes != NULL and <object>attributes):
+            return False
+        starts.push_back(<size_t>leaf.data)
+    sort(starts.begin(), starts.end())
+    return unique(starts.begin(), starts.end()) == starts.end()
 
 
 def join_bytes(list tensors not None, out=None):
@@ -93,7 +129,7 @@ def split_bytes(const unsigned char[::1] data not None, list layout not None):
         at += 2
         if not UNKNOWN < dtype <= COMPLEX128 or not 0 <= ndim <= min(MAX_DIMS, len(layout) - at):
             raise ValueError("the description of the tensors is damaged")
-        size = torch_dtype_of(<DType>dtype).itemsize
+        size = itemsize_of(<DType>dtype)
         for dim in range(ndim):
             shape[dim] = layout[at + dim]
             if not 0 < shape[dim] <= data.shape[0] // size:

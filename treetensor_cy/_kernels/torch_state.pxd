@@ -1,8 +1,8 @@
 from cpython.object cimport PyObject
-from libc.stdint cimport int32_t, int64_t
 
 from treetensor_cy._kernels.dlpack cimport DLExchangeTable
 from treetensor_cy._kernels.impl cimport Fields
+from treetensor_cy._kernels.symbols cimport Symbols
 
 
 cdef struct Mode:
@@ -15,10 +15,7 @@ cdef struct Access:
     PyObject* tensor_type
     PyObject* parameter_type
     Fields fields
-    # torch's own allocation, from its stable C interface. NULL where `wrap` cannot be found.
-    int32_t (*allocate)(int64_t, int64_t*, int64_t*, int32_t, int32_t, int32_t, void**) noexcept
-    int32_t (*release)(void*) noexcept
-    object (*wrap)(void*)
+    Symbols symbols
 
 
 cdef Access* torch_access() noexcept

@@ -4,44 +4,64 @@ from cpython.pycapsule cimport PyCapsule_GetPointer
 
 from treetensor_cy._kernels.dlpack cimport DL_MAJOR
 from treetensor_cy._kernels.impl cimport find_fields
+from treetensor_cy._kernels.symbols cimport find_symbols, has_default_dispatch_keys
 
 import contextlib
-import ctypes
 
 import torch
 from torch.autograd import forward_ad
 
 
+cdef extern from "Python.h":
+    ctypedef object (*PyCFunction)(PyObject*, PyObject*)
+    int METH_NOARGS
+    bint PyCFunction_CheckExact(object)
+    int PyCFunction_GET_FLAGS(object)
+    PyCFunction PyCFunction_GET_FUNCTION(object)
+    PyObject* PyCFunction_GET_SELF(object)
+
+
+cdef object NO_LEVEL = -1
 cdef Access access
 cdef Py_ssize_t general_blocks = 0  # how many `general_path` blocks are open, in any thread
 
+# Each of these also changes the thread's dispatch keys, as inference mode does.
 cdef tuple INTERCEPTORS = (
     torch._C._len_torch_dispatch_stack,
-    torch._C._is_torch_function_mode_enabled,
     torch._C._are_functorch_transforms_active,
     torch._C._is_tracing,
     torch._C._is_any_autocast_enabled,
 )
+cdef object has_function_mode = torch._C._is_torch_function_mode_enabled
 cdef object is_grad_enabled = torch.is_grad_enabled
 cdef object is_inference_mode_enabled = torch.is_inference_mode_enabled
-cdef object forward_mode = forward_ad
+cdef dict forward_mode = vars(forward_ad)
 
 
 cdef Access* torch_access() noexcept:
     return &access
 
 
+cdef inline bint ask(question) except -1:
+    """Straight to the C function, since these are asked in every call."""
+    if PyCFunction_CheckExact(question) and PyCFunction_GET_FLAGS(question) == METH_NOARGS:
+        return PyCFunction_GET_FUNCTION(question)(PyCFunction_GET_SELF(question), NULL)
+    return question()
+
+
 cdef bint read_mode(Mode* mode) except -1:
     """False if something is watching torch's calls, so that each must really be made."""
     if access.table == NULL or general_blocks > 0:
         return False
-    for is_active in INTERCEPTORS:
-        if is_active():
-            return False
-    if forward_mode._current_level >= 0:
+    if forward_mode["_current_level"] is not NO_LEVEL or ask(has_function_mode):
         return False
-    mode.grad = is_grad_enabled()
-    mode.inference = is_inference_mode_enabled()
+    mode.grad, mode.inference = ask(is_grad_enabled), False
+    if has_default_dispatch_keys():
+        return True
+    for is_active in INTERCEPTORS:
+        if ask(is_active):
+            return False
+    mode.inference = ask(is_inference_mode_enabled)
     return True
 
 
@@ -69,22 +89,6 @@ def plain_torch():
             yield
 
 
-cdef int find_allocator() except -1:
-    library = ctypes.CDLL(torch._C.__file__)
-    names = (
-        "aoti_torch_empty_strided",
-        "aoti_torch_delete_tensor_object",
-        "_Z16THPVariable_WrapRKN2at10TensorBaseE",  # THPVariable_Wrap(const at::TensorBase&)
-    )
-    cdef void** targets[3]
-    targets[:] = [<void**>&access.allocate, <void**>&access.release, <void**>&access.wrap]
-    if all([hasattr(library, name) for name in names]):
-        for number, name in enumerate(names):
-            address = ctypes.cast(library[name], ctypes.c_void_p).value
-            targets[<int>number][0] = <void*><size_t>address
-    return 0
-
-
 cdef int connect() except -1:
     access.tensor_type = <PyObject*>torch.Tensor
     access.parameter_type = <PyObject*>torch.nn.Parameter
@@ -97,7 +101,7 @@ cdef int connect() except -1:
     with plain_torch():
         if table.major == DL_MAJOR and table.describe != NULL and find_fields(&access.fields):
             access.table = table
-            find_allocator()
+            find_symbols(&access.symbols)
     return 0
 
 

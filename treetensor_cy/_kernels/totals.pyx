@@ -1,37 +1,34 @@
-"""Whole-tree reductions and comparisons: the small leaves are joined, to be read as one."""
+"""Sums of small leaves, and for other whole-tree answers their joining into a few buffers."""
 
 cimport cython
-from libc.math cimport hypot
+from libc.math cimport sqrt
 from libc.stdint cimport int64_t
 
 from treetensor_cy._walk.call cimport Call
-from treetensor_cy._kernels.descriptor cimport FLOAT32, FLOAT64, UNKNOWN, DType, Leaf
+from treetensor_cy._kernels cimport loops
+from treetensor_cy._kernels.columns cimport columns_have_rank, copy_columns
+from treetensor_cy._kernels.copying cimport MAX_STRIDED_NUMEL, is_readable, read_all
+from treetensor_cy._kernels.descriptor cimport (
+    FLOAT32,
+    FLOAT64,
+    FROM_PACK,
+    MAX_DIMS,
+    UNKNOWN,
+    DType,
+    Leaf,
+)
 from treetensor_cy._kernels.kernel cimport Kernel
-from treetensor_cy._kernels.leaf cimport describe, locate, new_tensor
+from treetensor_cy._kernels.leaf cimport describe, new_tensor
 from treetensor_cy._kernels.packing cimport join_small
 from treetensor_cy._kernels.torch_state cimport Mode
 
 import torch
 
 
-# torch sums in a cascade, so widening first is worth it only while it is nearly free.
-cdef int64_t MAX_WIDENED_NUMEL = 128
+# Beyond this, torch's wider vectors make up for its fixed cost.
+cdef int64_t MAX_SUMMED_NUMEL = 8192
 
-cdef object vector_norm = torch.linalg.vector_norm
-cdef object torch_sum = torch.sum, float64 = torch.float64
-
-
-cdef double partial_of(piece, bint is_norm, bint widen) except? -1:
-    cdef Leaf leaf
-    if is_norm:
-        result = vector_norm(piece)
-    elif widen and locate(piece, &leaf) and leaf.numel <= MAX_WIDENED_NUMEL:
-        result = torch_sum(piece, dtype=float64)
-    else:
-        result = torch_sum(piece)
-    if not locate(result, &leaf):
-        return result.item()
-    return (<float*>leaf.data)[0] if leaf.dtype == FLOAT32 else (<double*>leaf.data)[0]
+cdef object vector_norm = torch.linalg.vector_norm, torch_sum = torch.sum
 
 
 @cython.final
@@ -51,10 +48,10 @@ cdef class JoinSmall(Kernel):
             return 0
         if self.name is not None and len(call.values) == 1:
             dtype = common_dtype(call, mode, &count)
-        if call.pending.size() > 1 + 2 * self.pairs:
-            call.joined = join_small(call, mode, self.pairs)
         if dtype == FLOAT32 or dtype == FLOAT64:
-            call.answer = reduce_floats(self.name, call, dtype, count)
+            call.answer = reduce_floats(self.name, call, dtype, count, mode)
+        elif call.pending.size() > <size_t>(3 if self.pairs else 1):
+            call.joined = join_small(call, mode, self.pairs)
         return 0
 
 
@@ -71,19 +68,26 @@ cdef DType common_dtype(Call call, Mode* mode, int64_t* count) except? UNKNOWN:
     return dtype
 
 
-cdef object reduce_floats(str name, Call call, DType dtype, int64_t count):
-    """torch reduces each buffer or large leaf; only the few partial results are combined here."""
-    cdef size_t i, leaves = call.pending.size()
-    call.open_pending()
-    pieces = [buffers[0] for buffers in call.joined]
-    pieces += [call.results[i] for i in range(leaves) if call.pending[i]]
+cdef object reduce_floats(str name, Call call, DType dtype, int64_t count, Mode* mode):
+    """A direct loop for each small leaf, and torch for the others."""
+    cdef Leaf leaf
+    cdef size_t i
     cdef bint is_norm = name == "norm"
     cdef double total = 0, partial
-    for piece in pieces:
-        partial = partial_of(piece, is_norm, leaves > 1)
-        # hypot lets an infinity hide a NaN.
-        is_finite = partial - partial == 0 and total - total == 0
-        total = hypot(total, partial) if is_norm and is_finite else total + partial
+    cdef double unstrided[MAX_STRIDED_NUMEL]
+    for i in range(call.pending.size()):
+        if not call.pending[i] or not describe(call.results[i], &leaf, mode):
+            continue
+        if leaf.origin != FROM_PACK and (leaf.numel > MAX_SUMMED_NUMEL or not is_readable(&leaf)):
+            partial = (vector_norm if is_norm else torch_sum)(call.results[i]).item()
+            total += partial * partial if is_norm else partial
+            continue
+        if not leaf.dense:
+            read_all(<char*>unstrided, &leaf)
+            leaf.data = <char*>unstrided
+        total += loops.total(leaf.data, leaf.numel, dtype, is_norm)
+    if is_norm:
+        total = sqrt(total)
     if name == "mean":
         total /= count
 
@@ -94,3 +98,57 @@ cdef object reduce_floats(str name, Call call, DType dtype, int64_t count):
     else:
         (<double*>data)[0] = total
     return scalar
+
+
+@cython.final
+cdef class SumAlong(Kernel):
+    """`sum` or `mean` of floats along one dimension."""
+
+    cdef bint is_mean
+
+    def __init__(self, bint is_mean):
+        self.reads_packs, self.is_mean = True, is_mean
+
+    cdef int run(self, Call call, family, Mode* mode) except -1:
+        cdef Leaf leaf
+        cdef size_t i
+        cdef Py_ssize_t count = len(call.values)
+        cdef tuple names = ("dim", "keepdim")[count - 1 - len(call.keywords or ()) : count - 1]
+        if not 2 <= count <= 3 or call.places[0].argument != 0 or (call.keywords or ()) != names:
+            return 0
+        dim, keepdim = call.values[1], call.values[2] if count == 3 else False
+        if type(dim) is not int or type(keepdim) is not bool or not -MAX_DIMS <= dim < MAX_DIMS:
+            return 0
+        for i in range(call.pending.size()):
+            if not describe(call.results[i], &leaf, mode) or leaf.dtype not in (FLOAT32, FLOAT64):
+                continue
+            if not leaf.dense or leaf.numel > 4 * MAX_SUMMED_NUMEL or leaf.ndim > MAX_DIMS:
+                continue
+            if -leaf.ndim <= dim < leaf.ndim:
+                call.settle(i, self.reduce(&leaf, dim + leaf.ndim if dim < 0 else dim, keepdim))
+        if call.has_columns and dim > 0 and not call.has_pending():
+            if columns_have_rank(call, 1):
+                copy_columns(call)
+        return 0
+
+    cdef object reduce(self, Leaf* leaf, int reduced, bint keepdim):
+        cdef int64_t shape[MAX_DIMS]
+        cdef int64_t outer = 1, width = 1, rows = leaf.shape[reduced], block
+        cdef int dim, ndim = 0
+        cdef char* out
+        for dim in range(leaf.ndim):
+            outer *= leaf.shape[dim] if dim < reduced else 1
+            width *= leaf.shape[dim] if dim > reduced else 1
+            shape[ndim] = 1 if dim == reduced else leaf.shape[dim]
+            ndim += dim != reduced or keepdim
+        result = new_tensor(leaf.dtype, ndim, shape, &out)
+        for block in range(outer):
+            loops.sum_rows(
+                out + block * width * leaf.itemsize,
+                leaf.data + block * rows * width * leaf.itemsize,
+                rows,
+                width,
+                leaf.dtype,
+                rows if self.is_mean else 1,
+            )
+        return result

@@ -1,17 +1,11 @@
 """`tree[index] = value` as checked copies, planned first and committed later."""
 
 cimport cython
-from libc.float cimport FLT_MAX
-from libc.math cimport fabs
 from libc.stdint cimport int64_t
-from libc.string cimport memcpy
 from libcpp.vector cimport vector
 
-from treetensor_cy._walk.call cimport Binding, Call, Planned, bind_call
-from treetensor_cy._walk.tags cimport TENSOR, Rules
-from treetensor_cy._kernels.foreach cimport copy_all
-from treetensor_cy._kernels.kernel cimport Kernel
-from treetensor_cy._kernels.hazards cimport find_shared
+from treetensor_cy._kernels cimport loops
+from treetensor_cy._kernels.columns cimport CellWrites, plan_cell_writes
 from treetensor_cy._kernels.copying cimport (
     MAX_STRIDED_NUMEL,
     copy_bytes,
@@ -19,140 +13,181 @@ from treetensor_cy._kernels.copying cimport (
     move_strided,
     read_all,
 )
-from treetensor_cy._kernels.descriptor cimport FLOAT32, FLOAT64, FROM_NUMBER, FROM_TENSOR, Leaf
+from treetensor_cy._kernels.descriptor cimport (
+    BOOL,
+    FLOAT16,
+    FROM_NUMBER,
+    FROM_TENSOR,
+    Leaf,
+)
+from treetensor_cy._kernels.foreach cimport copy_all
+from treetensor_cy._kernels.hazards cimport find_shared
+from treetensor_cy._kernels.kernel cimport Kernel
 from treetensor_cy._kernels.leaf cimport (
+    bump_version,
     can_write,
     describe_data,
+    is_better_threaded,
     locate,
-    row_stride,
     same_shape,
 )
-from treetensor_cy._kernels.selection cimport Selection, select_rows, select_slice
+from treetensor_cy._kernels.selection cimport Selection, select_rows
 from treetensor_cy._kernels.torch_state cimport Mode, read_mode
-
-import torch
+from treetensor_cy._walk.call cimport Binding, Call, Planned, bind_call
+from treetensor_cy._walk.tags cimport TENSOR, Rules
 
 from treetensor_cy._walk import containers
 
 
-# A larger write goes to torch if that has threads to spend on it.
-cdef int64_t MAX_WRITE_BYTES = 1 << 20
 cdef Rules RULES = containers.TREE_RULES
-cdef object increment_version = torch._C._increment_version
 
 
 cdef struct Copy:
+    size_t position
     Leaf target
-    Leaf source
+    Leaf source  # a value for each chosen row, one row for all of them, or one number
+    int64_t row_stride
+    int64_t row_numel
+    bint has_dense_rows
 
 
-cdef bint is_small_and_unexpanded(Leaf* target, Leaf* source) noexcept:
-    cdef int dim
-    for dim in range(target.ndim):
-        if target.strides[dim] == 0:
-            return False
-    return source.numel <= MAX_STRIDED_NUMEL and source.dtype == target.dtype
+# Most plans live for one call, so each hands its memory on to the next.
+cdef vector[Copy] spare_copies
+cdef size_t MAX_SPARE_COPIES = 256
+
+
+cdef bint loses_nothing(Leaf* source, Leaf* target) noexcept:
+    """A float may be rounded, but a number must not overflow, nor an integer change."""
+    if source.dtype == target.dtype:
+        return True
+    if not loops.can_cast(source.dtype, target.dtype):
+        return False
+    if source.dtype >= FLOAT16 and target.dtype == BOOL:
+        return False
+    if target.dtype >= FLOAT16 and source.origin != FROM_NUMBER:
+        return True
+    return source.dense and loops.fits(source.data, source.dtype, source.numel, target.dtype)
 
 
 cdef bint can_copy(Copy* copy, Selection selection) except -1:
     cdef Leaf* target = &copy.target
     cdef Leaf* source = &copy.source
-    cdef int leading = selection.shape.size()
-    cdef double number
-    if not is_readable(source) or not selection.fits(target):
+    cdef int features = target.ndim - selection.depth, rank = source.ndim - features, dim
+    if not is_readable(source) or not loses_nothing(source, target):
         return False
-    if not target.dense_rows and not is_small_and_unexpanded(target, source):
+    if source.ndim > 0:
+        if rank not in (0, selection.ndim) or not same_shape(source.shape, selection.shape, rank):
+            return False
+        if not same_shape(source.shape + rank, target.shape + selection.depth, features):
+            return False
+    for dim in range(0 if target.dense else target.ndim):
+        if target.strides[dim] == 0:  # expanded
+            return False
+    if not selection.has_dense_rows and selection.row_numel > MAX_STRIDED_NUMEL:
         return False
-    if source.ndim != leading + target.ndim - 1:
-        return False
-    if not same_shape(source.shape, selection.shape.data(), leading):
-        return False
-    if target.ndim > 1 and not same_shape(
-        source.shape + leading, target.shape + 1, target.ndim - 1
-    ):
-        return False
-    if source.numel * source.itemsize > MAX_WRITE_BYTES and torch.get_num_threads() > 1:
-        return False
-    if source.dtype != FLOAT64 or target.dtype != FLOAT32:
-        return source.dtype == target.dtype
-    # torch refuses a Python float that overflows.
-    memcpy(&number, source.data, sizeof(number))
-    return source.origin != FROM_NUMBER or fabs(number) <= FLT_MAX
+    copy.row_stride, copy.row_numel = selection.row_stride, selection.row_numel
+    copy.has_dense_rows = selection.has_dense_rows
+    cdef double size = <double>selection.rows.size() * copy.row_numel * target.itemsize
+    return not is_better_threaded(size / 2)  # torch's indexed writes are slower than its copies
+
+
+cdef inline void cast_or_copy(
+    char* out, Leaf* target, char* values, Leaf* source, int64_t count
+) noexcept:
+    if source.dtype == target.dtype:
+        copy_bytes(out, values, count * target.itemsize)
+    else:
+        loops.cast(out, target.dtype, values, source.dtype, count)
 
 
 cdef void copy_rows(Copy* copy, Selection selection) noexcept:
     cdef Leaf* target = &copy.target
-    cdef int64_t length = target.shape[0], stride = row_stride(target), row, i
-    cdef int64_t width = target.numel // length
-    cdef char* source = copy.source.data
+    cdef Leaf* given = &copy.source
+    cdef int64_t width = copy.row_numel, size = width * target.itemsize, row
+    cdef bint has_own_rows = given.ndim > target.ndim - selection.depth
+    cdef char* source = given.data
     cdef char* place
-    cdef double wide
-    cdef float narrow
+    cdef char* first = NULL  # a written row that the others copy, if they are all the same
     cdef double unstrided[2 * MAX_STRIDED_NUMEL]
-    if not copy.source.dense:
+    cdef double staged[2 * MAX_STRIDED_NUMEL]
+    cdef double number[2]
+    if not given.dense:
         source = <char*>unstrided
-        read_all(source, &copy.source)
+        read_all(source, given)
     for row in selection.rows:
-        place = target.data + (row + length if row < 0 else row) * stride
-        if not target.dense_rows:
-            move_strided(source, target, place, 1, True)
-        elif copy.source.dtype == target.dtype:
-            copy_bytes(place, source, width * target.itemsize)
+        place = target.data + row * copy.row_stride if copy.has_dense_rows else <char*>staged
+        if first != NULL:
+            if place != first:
+                copy_bytes(place, first, size)
+        elif given.ndim == 0 and width > 1:
+            cast_or_copy(<char*>number, target, source, given, 1)
+            loops.repeat(place, <char*>number, 1, 1, width, target.itemsize)
         else:
-            for i in range(width):
-                memcpy(&wide, source + i * sizeof(wide), sizeof(wide))
-                narrow = <float>wide
-                memcpy(place + i * sizeof(narrow), &narrow, sizeof(narrow))
-        source += width * copy.source.itemsize
+            cast_or_copy(place, target, source, given, width)
+        if has_own_rows:
+            source += width * given.itemsize
+        elif first == NULL:
+            first = place
+        if not copy.has_dense_rows:
+            move_strided(place, target, target.data + row * copy.row_stride, selection.depth, True)
 
 
 @cython.final
+@cython.no_gc
 cdef class RowCopies(Planned):
     cdef Selection selection
     cdef vector[Copy] copies
     cdef size_t count
-    cdef list targets  # the tensors whose version to bump
-    cdef list alive    # keeps the memory of sources and destinations
+    cdef list targets
+    cdef CellWrites cells
+
+    def __cinit__(self):
+        self.copies.swap(spare_copies)
+
+    def __dealloc__(self):
+        if spare_copies.size() < self.copies.size() <= MAX_SPARE_COPIES:
+            self.copies.swap(spare_copies)
 
     cdef int commit(self) except -1:
         cdef size_t i
+        if self.cells is not None:
+            self.cells.commit()
         for i in range(self.count):
             copy_rows(&self.copies[i], self.selection)
-        if self.targets:
-            increment_version(self.targets)
+            if self.copies[i].target.origin == FROM_TENSOR:
+                bump_version(self.targets[self.copies[i].position])
         return 0
 
 
-cdef RowCopies plan_copies(Call call, index, Mode* mode):
+cdef RowCopies plan_copies(Call call, index, value, Mode* mode):
     """The part of a write that cannot fail. The call's other positions stay pending."""
     cdef RowCopies plan = RowCopies.__new__(RowCopies)
     cdef vector[char] shared
     cdef size_t i
     cdef Copy* copy
-    cdef list targets = call.leaves[0], sources = call.leaves[1]
-    plan.targets, plan.alive = [], sources + targets
-    if type(index) is not slice:
-        plan.selection = select_rows(index, mode)
-        if plan.selection is None:
-            return None
-    find_shared(call, False, shared)
+    cdef Selection selection = select_rows(index, mode, True)
+    if selection is None:
+        return None
+    plan.selection, plan.targets = selection, call.leaves[0]
+    cdef bint any_shared = find_shared(call, False, shared)
     # Sized once: a number's Leaf points into itself.
-    plan.copies.resize(call.pending.size())
+    if plan.copies.size() < call.pending.size():
+        plan.copies.resize(call.pending.size())
     for i in range(call.pending.size()):
-        copy = &plan.copies[plan.count]
-        if shared[i] or not describe_data(targets[i], &copy.target, mode):
+        copy, target = &plan.copies[plan.count], plan.targets[i]
+        if not call.pending[i] or (any_shared and shared[i]):
             continue
-        if copy.target.ndim == 0 or not can_write(targets[i], &copy.target):
+        if not describe_data(target, &copy.target, mode) or not can_write(target, &copy.target):
             continue
-        if not describe_data(sources[i], &copy.source, mode):
+        source = value if len(call.leaves) == 1 else (<list>call.leaves[1])[i]
+        if not describe_data(source, &copy.source, mode) or copy.target.ndim < selection.depth:
             continue
-        if plan.selection is None:
-            plan.selection = select_slice(index, copy.target.shape[0])
-        if plan.selection is not None and can_copy(copy, plan.selection):
+        # The selection holds its rows for one length at a time.
+        if plan.count and not same_shape(copy.target.shape, selection.lengths, selection.depth):
+            continue
+        if selection.fit(&copy.target) and can_copy(copy, selection):
+            copy.position, call.pending[i] = i, 0
             plan.count += 1
-            if copy.target.origin == FROM_TENSOR:
-                plan.targets.append(targets[i])
-            call.settle(i, targets[i])
     return plan if plan.count else None
 
 
@@ -175,16 +210,20 @@ cdef bint copy_into_views(Call call, index, Mode* mode) except -1:
 cdef class RowWrite(Kernel):
     cdef int run(self, Call call, family, Mode* mode) except -1:
         cdef size_t i
-        index = call.values[1]
-        if len(call.operands) != 2 or call.places[1].argument != 2 or call.places[1].item >= 0:
+        cdef bint has_rows = len(call.operands) == 2
+        index, value = call.values[1], call.values[2]
+        if call.was_spread or call.places[0].argument != 0 or len(call.operands) > 2:
             return 0
-        if call.was_spread:
+        if has_rows and (call.places[1].argument != 2 or call.places[1].item >= 0):
             return 0
-        call.planned = plan_copies(call, index, mode)
-        if call.planned is not None or call.labels or call.irregular:
-            return 0
-        if (type(index) is int or type(index) is slice) and copy_into_views(call, index, mode):
-            for i in range(call.pending.size()):
+        cdef RowCopies plan = plan_copies(call, index, value, mode)
+        call.planned = plan
+        if plan is not None:
+            if call.labels and not call.has_pending():
+                plan.cells = plan_cell_writes(call, plan.selection) if has_rows else None
+                call.labels = () if plan.cells is not None or not has_rows else call.labels
+        elif has_rows and not call.labels and not call.irregular and type(index) in (int, slice):
+            for i in range(call.pending.size() if copy_into_views(call, index, mode) else 0):
                 call.pending[i] = 0
         return 0
 
@@ -195,5 +234,5 @@ def scatter_rows(target, index, source):
     if not read_mode(&mode):
         return False
     call = bind_call(({"": target}, {"": source}), None, Binding(TENSOR, False, True), RULES)
-    cdef RowCopies plan = plan_copies(call, index, &mode)
+    cdef RowCopies plan = plan_copies(call, index, None, &mode)
     return plan is not None and plan.commit() == 0

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
@@ -93,6 +94,12 @@ class Column(cells.ColumnBase, Sequence):
         return self._over(store, self._covers_more)
 
     __copy__ = copy
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Column:
+        """Views of one Column stay so, as those of a tensor do."""
+        if id(self._store) not in memo:
+            memo[id(self._store)] = from_array(deepcopy(self._store.cells.array, memo))._store
+        return self._over(memo[id(self._store)], self._covers_more)
 
     def _over(self, store: cells.Store, covers_more: bool) -> Column:
         column = object.__new__(Column)

@@ -34,6 +34,35 @@ def all_same(values: Sequence[Any]) -> bool:
     return all(same_value(values[0], value) for value in values[1:])
 
 
+def _beside_converted(before: list[Any], after: list[Any]) -> list[Any]:
+    """`after`, with copies of the Columns unless its data is the very memory of `before`."""
+    pairs = [(a, b) for a, b in zip(before, after) if walk.tag(a) in (TENSOR, ARRAY)]
+    are_shared = [_is_same_memory(a, b) for a, b in pairs if not isinstance(b, Column)]
+    leaves = list(after)
+    for position, leaf in enumerate(before if not all(are_shared) else ()):
+        if isinstance(leaf, Column):
+            leaves[position] = leaf.copy()
+            leaves[position]._store.source = leaf._store if any(are_shared) else None
+    return leaves
+
+
+def _is_same_memory(before: Any, after: Any) -> bool:
+    if isinstance(before, np.ndarray) == isinstance(after, np.ndarray):
+        return before is after
+    array, tensor = (before, after) if isinstance(before, np.ndarray) else (after, before)
+    return bool(array.ctypes.data == tensor.data_ptr())
+
+
+def convert_with_labels(data: Any, family: Any, convert: Callable[[Any], Any]) -> Any:
+    """For a conversion to another dtype or device, which copies some leaves."""
+    tree = walk.convert(data, family, convert, None)
+    before = [] if walk.is_traced() else walk.leaves_of(data)
+    if Column not in {*map(type, before)}:
+        return tree
+    after, structure = walk.flatten(tree)
+    return structure.build(_beside_converted(before, after), family)
+
+
 def _common_rows(change: RowChange, operand: int, label: np.ndarray, rank: int) -> tuple[int, ...]:
     """The first `rank` dimensions, which all the data with the label's rows must agree on."""
     if rank <= label.ndim:
@@ -73,7 +102,8 @@ class Label(LabelKind):
             return from_array(as_cells(leaves))
         arrays = [to_cells(leaf) for leaf in leaves]
         rank = max(array.ndim for array in arrays)
-        if ways == {(True, 0)} and len({array.shape for array in arrays}) > 1:
+        are_lists = len({array.ndim for array in arrays} - {0}) == 1
+        if ways == {(True, 0)} and are_lists and len({array.shape for array in arrays}) > 1:
             # Lists of strings of different lengths: each row keeps its own.
             return from_array(as_cells(x.tolist() if isinstance(x, Column) else x for x in leaves))
 
@@ -105,8 +135,9 @@ class Label(LabelKind):
         arrays = [to_cells(leaf) for leaf in leaves]
         rank = max(array.ndim for array in arrays)
         varying = [dim + 1 for mask in masks for dim in range(mask.ndim) if _varies(mask, dim)]
-        rank = rank or max([1, *varying])
-        if not masks or max(varying, default=0) > rank or any(m.ndim < rank for m in masks):
+        is_one_row = any(mask.ndim == 0 for mask in masks)
+        rank = rank or max([not is_one_row, *varying])
+        if not masks or max([0, *varying]) > rank or any(m.ndim < rank for m in masks):
             raise Misaligned
         rows = [
             mask[(..., *[0] * (mask.ndim - rank))] for mask in masks if 0 not in mask.shape[rank:]
@@ -222,7 +253,7 @@ def _lined_up(value: Any, shape: tuple[int, ...], rank: int, change: RowChange) 
 
 _IN_OTHER_PROCESSES = (
     "beside tensors in shared memory: other processes would see the tensors change, but not the "
-    "Column. Use a ttorch.Buffer, or clone() the tree"
+    "Column; clone() the tree first"
 )
 
 

@@ -34,8 +34,7 @@ def pad_leading(args: Args, kwargs: Kwargs, leading: Sequence[int]) -> tuple[Arg
     ndim = max([getattr(value, "ndim", 0) for value in values])
     for number in leading:
         if isinstance(values[number], (torch.Tensor, np.ndarray)) and values[number].ndim < ndim:
-            value = values[number]
-            values[number] = value.reshape((*value.shape, *[1] * (ndim - value.ndim)))
+            values[number] = values[number][(..., *[None] * (ndim - values[number].ndim))]
     return tuple(values[: len(args)]), dict(zip(kwargs, values[len(args) :]))
 
 
@@ -184,7 +183,7 @@ class RowChange:
                 if type(moved) in (list, tuple)
                 else np.asarray(moved)
             )
-        probe = torch.from_numpy(slots if min(slots.strides, default=0) >= 0 else slots.copy())
+        probe = torch.from_numpy(slots if min([0, *slots.strides]) >= 0 else slots.copy())
         moved = invoke(target, (probe, *on_cpu(args)), {k: on_cpu(v) for k, v in kwargs.items()})
         return [x.numpy() for x in moved] if isinstance(moved, (list, tuple)) else moved.numpy()
 
@@ -215,7 +214,10 @@ class RowChange:
         return [by_row[rows] for rows in moved[rank]]
 
     def _moved(self, slots: np.ndarray, sites: list[Site]) -> list[np.ndarray]:
-        moved = None if sites[0].place != 0 else self.rule.move(slots, sites, self.replay)
+        try:
+            moved = None if sites[0].place != 0 else self.rule.move(slots, sites, self.replay)
+        except ValueError as error:  # from numpy, for slots that cannot take the new shape
+            raise Misaligned from error
         if moved is None:
             raise Misaligned
         return moved

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from .._kernels import columns
 from .._leaves.convert import to_leaf
 from .._leaves.kinds import label_kind
 from .._leaves.labels import all_same
@@ -16,7 +17,7 @@ from .._walk import paths, walk
 from .._walk.call import Call
 from .._walk.containers import Leading
 from .._walk.traced import invoke
-from .procedure import Procedure, for_each_label, set_label
+from .procedure import Procedure, check_label_stays, for_each_label, set_label
 from .results import assemble
 
 
@@ -78,6 +79,9 @@ class Choose(Procedure):
         return True
 
     def move_labels(self, call: Call) -> None:
+        have_no_choice = all(all_same(call.values_at(position)) for position in call.labels)
+        if have_no_choice and not call.is_traced and columns.pass_on(call):
+            return
         args, kwargs = call.given()
         roles = [*("condition", "input", "other")[: len(args)], *kwargs]
         sides = {roles[call.argument_of(k)]: k for k in range(len(call.operands))}
@@ -140,6 +144,8 @@ class Create(Procedure):
                 set_label(call, position, value)
             elif _holds_sizes(value):
                 call.set_result(position, _create_each(call, position, value))
+        if call.op.title in ("linspace", "logspace"):  # the steps would come before the rows
+            for_each_label(call, check_label_stays)
 
     def finish(self, call: Call) -> Any:
         return call.build(call.op.library.tree)

@@ -50,8 +50,7 @@ def check_destination(call: Call) -> None:
 
 
 class Assign(Procedure):
-    checks_pending = writes = True
-    builds_tree = False
+    checks_pending = writes = returns_nothing = True
 
     def checks_labels(self, rule: Rule) -> bool:
         return True
@@ -82,6 +81,3 @@ class Assign(Procedure):
                 commits.append(kind_of(leaf).plan_write(leaf, index, value, change))
             call.set_result(position, leaf)
         return commits  # type: ignore[return-value]
-
-    def finish(self, call: Call) -> None:
-        return None

@@ -8,11 +8,10 @@ when they would have nothing to do. `traced.py` has the same order of steps for 
 
 cimport cython
 
-from treetensor_cy._kernels.cells cimport pass_columns_on
-from treetensor_cy._kernels.kernel cimport Kernel
+from treetensor_cy._kernels.columns cimport pass_columns_on
 from treetensor_cy._kernels.pack cimport packed_tree
 from treetensor_cy._kernels.torch_state cimport Mode, read_mode
-from treetensor_cy._walk.call cimport Binding, Call, bind_call, holds_tree
+from treetensor_cy._walk.call cimport bind_call, holds_tree, recycle
 from treetensor_cy._walk.node cimport open_node, pack_of
 from treetensor_cy._walk.tags cimport TENSOR, TREE, Rules, tag_of
 
@@ -29,15 +28,8 @@ cdef dict NO_KEYWORDS = {}
 cdef class Executor:
     """Runs one `Operation`. It keeps in C fields what the table says about it."""
 
-    cdef readonly object op
-    cdef object procedure, target, choose, family, overrides, own_keywords
-    cdef dict variants
-    cdef Kernel kernel
-    cdef Binding binding
-    cdef bint checks_pending, checks_labels, writes, builds_tree, keeps_shapes
-
-    def __init__(self, op):
-        self.op = op
+    def __init__(self, op, method=None):
+        self.op, self.method = op, method
 
     cdef int load(self) except -1:
         """On first use, since a program calls few of the many operations."""
@@ -45,13 +37,30 @@ cdef class Executor:
         declaration, procedure = op.declaration, PROCEDURES[op.declaration.action]
         self.target, self.choose, self.kernel = op.target, declaration.choose, declaration.kernel
         self.family, self.overrides = op.library.tree, op.library.overrides
+        self.name, self.maps = op.name, op.name == "map" and self.method is not None
         self.variants, self.own_keywords = {}, declaration.own_keywords
         self.binding = Binding(op.library.data_tag, False, procedure.is_strict)
         self.checks_pending, self.writes = procedure.checks_pending, procedure.writes
         self.checks_labels = procedure.checks_labels(declaration.rows)
         self.builds_tree, self.keeps_shapes = procedure.builds_tree, declaration.rows.keeps_shapes
+        self.returns_nothing = procedure.returns_nothing
         self.procedure = procedure
         return 0
+
+    def __call__(self, *args, **kwargs):
+        return self.dispatch(args, kwargs)
+
+    def __getattr__(self, name):
+        """A bound method looks its name up here."""
+        return getattr(self.method, name)
+
+    @property
+    def __doc__(self):
+        return self.method.__doc__
+
+    @property
+    def __wrapped__(self):
+        return self.method
 
     def run(self, tuple args not None, dict kwargs not None):
         return self.dispatch(args, kwargs)
@@ -75,18 +84,24 @@ cdef class Executor:
     cdef object dispatch(self, tuple args, dict kwargs):
         if self.procedure is None:
             self.load()
+        if self.maps:
+            if kwargs or len(args) < 2:
+                return self.method(*args, **(kwargs or {}))
+            trees = (args[0], *args[2:]) if len(args) > 2 else (args[0],)
+            return self.execute(args[1], trees, None)
         if self.overrides:
             override = self.op.override()
             if override is not None:
-                return override(*args, **kwargs)
+                return override(*args, **(kwargs or {}))
         if not args:
-            args, kwargs = first_argument_first(kwargs)
+            args, kwargs = first_argument_first(kwargs or {})
         return self.variant_for(args, kwargs).execute(self.target, args, kwargs)
 
     cdef Executor variant_for(self, tuple args, dict kwargs):
-        if self.choose is None and not (kwargs and "out" in kwargs):
-            return self
-        name = self.op.variant_name(args, kwargs)
+        if kwargs and "out" in kwargs:
+            name = self.op.variant_name(args, kwargs)
+        else:
+            name = self.choose and self.choose(self.name, args, kwargs or NO_KEYWORDS)
         if name is None:
             return self
         cdef Executor variant = self.variants.get(name)
@@ -101,7 +116,7 @@ cdef class Executor:
         cdef Binding binding = self.binding
         cdef bint is_fast = self.kernel is not None and read_mode(&mode)
         cdef dict options = NO_KEYWORDS
-        if kwargs and not self.own_keywords.isdisjoint(kwargs):
+        if kwargs and self.own_keywords and not self.own_keywords.isdisjoint(kwargs):
             options = {key: kwargs[key] for key in kwargs if key in self.own_keywords}
             kwargs = {key: kwargs[key] for key in kwargs if key not in self.own_keywords}
         elif is_fast and self.kernel.has_shortcut and any_packed(args):
@@ -120,6 +135,7 @@ cdef class Executor:
                 self.kernel.run(call, self.family, &mode)
             if call.answer is None and self.needs_preparing(call):
                 call.open_pending()
+                call.was_seen = True
                 self.procedure.prepare(call)
             if call.answer is None:
                 self.run_pending(call)
@@ -128,14 +144,16 @@ cdef class Executor:
         finally:
             if call is not None:
                 call.planned = None  # it may refer back to the call
-        return self.result_of(call) if call.answer is None else call.answer
+        result = self.result_of(call) if call.answer is None else call.answer
+        recycle(call)
+        return result
 
     cdef bint needs_preparing(self, Call call) except -1:
         if call.labels and self.checks_labels:
             return True
         if self.writes and (call.was_spread or call.places[0].argument != 0):
             return True
-        if call.count_pending() == 0:
+        if not call.has_pending():
             return False
         if call.irregular or call.leading or (call.has_arrays and self.binding.data_tag == TENSOR):
             return True
@@ -154,7 +172,7 @@ cdef class Executor:
             self.procedure.report_written(call, error)
             raise
         interruption = None
-        for commit in call.commits:
+        for commit in call.commits or ():
             try:
                 commit()
             except KeyboardInterrupt as caught:
@@ -165,15 +183,20 @@ cdef class Executor:
         return 0
 
     cdef object result_of(self, Call call):
+        if self.writes:
+            return None if self.returns_nothing else call.operands[0]
         if not self.builds_tree:
+            call.was_seen = True
             return self.procedure.finish(call)
         if call.labels and (call.has_columns or self.checks_labels or call.irregular):
             if not (self.keeps_shapes and not self.checks_labels and pass_columns_on(call)):
+                call.was_seen = True
                 self.procedure.move_labels(call)
         if call.has_packed_results:
             return packed_tree(call.structure, self.family, call.results, None)
         if call.results_are_data:
             return call.structure.build(call.results, self.family)
+        call.was_seen = True
         return self.procedure.finish(call)
 
 

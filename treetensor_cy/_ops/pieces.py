@@ -29,7 +29,7 @@ def from_leaves(leaves: list[Any]) -> Pieces:
         kind = data_kind(leaf)
         leaf = torch.as_tensor(leaf) if kind is None else kind.elements(leaf)
         is_small = len(leaves) > 3 and leaf.numel() <= _SMALL_NUMEL
-        if is_small and blocks.is_ordinary(leaf) and not leaf.requires_grad:
+        if is_small and blocks.is_ordinary(leaf):
             small.setdefault((leaf.dtype, leaf.device), []).append(leaf.flatten())
         else:
             pieces.append(leaf)

@@ -104,6 +104,7 @@ class Procedure:
     is_strict = False  # no leaf may spread over a subtree
     checks_pending = False  # `prepare` must see every position that goes to torch
     writes = False  # into its first argument
+    returns_nothing = False  # a write returns its first argument otherwise
     builds_tree = True  # of its results; else `finish` has to say what the caller gets
 
     def checks_labels(self, rule: Rule) -> bool:
@@ -122,7 +123,7 @@ class Procedure:
             call.target = _with_leading(call.target, call.leading)
         if rule.merges:
             for_each_label(call, check_labels_agree)
-        if isinstance(rule, (Mixes, Pooled)) and self.builds_tree:
+        if isinstance(rule, (Mixes, Pooled)) and self.builds_tree and not self.writes:
             for_each_label(call, check_label_stays)
 
     def move_labels(self, call: Call) -> None:

@@ -48,6 +48,8 @@ def run_builtin(op: Operation, target: Any, args: Args, kwargs: Kwargs) -> Any:
             commit()
     except (KeyError, RuntimeError, ValueError) as error:
         return procedure.recover(call, error)
+    if procedure.writes:
+        return None if procedure.returns_nothing else call.operands[0]
     if not procedure.builds_tree:
         return procedure.finish(call)
     procedure.move_labels(call)

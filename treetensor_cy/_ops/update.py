@@ -14,9 +14,10 @@ from .._kernels import hazards
 from .._leaves import array
 from .._leaves.dense import check_not_expanded, check_writable, has_memory, is_plain
 from .._leaves.kinds import data_kind
-from .._leaves.rows import pad_leading
+from .._leaves.labels import all_same
+from .._leaves.rows import Misaligned, RowChange, pad_leading
 from .._table.operation import Args, Kwargs
-from .._table.rules import RANDOM, Rule
+from .._table.rules import RANDOM, Rule, Site
 from .._walk import errors, walk
 from .._walk.call import Call
 from .._walk.traced import invoke
@@ -27,7 +28,6 @@ from .ties import untangle
 
 class InPlace(Procedure):
     checks_pending = writes = True
-    builds_tree = False
 
     def checks_labels(self, rule: Rule) -> bool:
         return not rule.keeps_shapes
@@ -37,9 +37,6 @@ class InPlace(Procedure):
         super().prepare(call)
         if not call.op.declaration.rows.keeps_shapes:
             for_each_label(call, check_label_stays)
-
-    def finish(self, call: Call) -> Any:
-        return call.operands[0]
 
 
 class Update(InPlace):
@@ -63,9 +60,19 @@ class Copy(Update):
         return True
 
     def check_data(self, call: Call) -> None:
-        label_commits = plan_label_writes(call) if len(call.operands) > 1 and call.labels else []
+        label_commits: list[Any] = []
+        if Site(None, *call.given()).argument(3, ["where"], True) is not True:  # numpy's `copyto`
+            for_each_label(call, _check_label_is_not_written)
+        elif len(call.operands) > 1 and call.labels:
+            label_commits = plan_label_writes(call)
         super().check_data(call)
         call.commits = [*call.commits, *label_commits]
+
+
+def _check_label_is_not_written(position: int, change: RowChange) -> None:
+    has_source = len(change.call.operands) > 1 and change.call.argument_of(1) == 1
+    if has_source and not all_same(change.call.values_at(position)[:2]):
+        raise Misaligned
 
 
 def _compute_on_copies(call: Call) -> None:

@@ -7,6 +7,7 @@ Version 1 is `restore_tree(1, skeleton, objects, layout, data, [])`. The skeleto
 from __future__ import annotations
 
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -45,17 +46,28 @@ def _is_bare(leaf: Any) -> bool:
 
 def _reduce(tree: Any, max_inline_bytes: int, in_worker: bool = False) -> tuple[Any, ...]:
     leaves, structure = flatten(tree)
+    numbers: Sequence[int]
+    objects: list[Any]
+    if not in_worker and staging.are_small_and_distinct(leaves, max_inline_bytes):
+        objects, inlined, numbers = [], leaves, range(len(leaves))
+    else:
+        objects, inlined, numbers = _sort_leaves(leaves, max_inline_bytes, in_worker)
+    nodes, layout = skeleton.describe(structure, numbers), staging.layout_of(inlined)
+    data = staging.join_bytes(inlined) if inlined else None
+    return restore_tree, (VERSION, nodes, objects, layout, data, [])
+
+
+def _sort_leaves(
+    leaves: list[Any], max_inline_bytes: int, in_worker: bool
+) -> tuple[list[Any], list[Any], list[int]]:
+    """Those to pickle as objects, those to inline, and each position's number among both."""
     unique, numbers = skeleton.distinct(leaves)
     bare = [x if _is_bare(x) and not (in_worker and x.is_shared()) else None for x in unique]
     small = staging.small_positions(bare, max_inline_bytes)
     others = sorted(set(range(len(unique))) - set(small))
     number_of = {i: number for number, i in enumerate(others + small)}
-
-    nodes = skeleton.describe(structure, [number_of[number] for number in numbers])
     objects = [_shared(unique[i]) if in_worker else compact(unique[i]) for i in others]
-    inlined = [unique[i] for i in small]
-    data = staging.join_bytes(inlined) if inlined else None
-    return restore_tree, (VERSION, nodes, objects, staging.layout_of(inlined), data, [])
+    return objects, [unique[i] for i in small], [number_of[number] for number in numbers]
 
 
 def _shared(leaf: Any) -> Any:

@@ -56,7 +56,10 @@ def build(node: Any, leaves: Sequence[Any], depth: int = 0) -> Any:
     cls = CLASSES[cls] if isinstance(cls, str) else cls
     children: Any
     if isinstance(parts, dict):
-        children = {str.__str__(key): build(part, leaves, depth + 1) for key, part in parts.items()}
+        children = {
+            str.__str__(key): leaves[part] if type(part) is int else build(part, leaves, depth + 1)
+            for key, part in parts.items()
+        }
     else:
         children = [build(part, leaves, depth + 1) for part in parts]
     if issubclass(cls, Node):

@@ -13,7 +13,8 @@ from typing import Any
 
 import torch
 
-from .._kernels import elementwise, rows, totals, writes
+from .._kernels import elementwise, gather, rows, totals, views, writes
+from .._kernels.direct import LOOPS, Loop
 from .._kernels.foreach import Foreach
 from .._walk.walk import constant_when_compiled
 from . import moves, variants
@@ -84,8 +85,9 @@ def declare_elementwise(
         return Foreach(getattr(torch, f"_foreach_{name}"), name.rstrip("_") in ("mul", "div"))
 
     for name in names.split():
-        declare(name, rule, kernel=elementwise.Elementwise(torchs(name)) if packs else None)
-        update = elementwise.Update(torchs(name + "_"), packs)
+        loop = Loop(name) if name in LOOPS else None
+        declare(name, rule, kernel=elementwise.Elementwise(torchs(name), loop) if packs else None)
+        update = elementwise.Update(torchs(name + "_"), loop, packs)
         declare(name + "_", rule, Action.UPDATE, kernel=update, can_rehearse=True)
 
 
@@ -141,7 +143,9 @@ declare_elementwise(
     RANDOM,
     packs=False,
 )
-declare("clamp", ELEMENTWISE, kernel=elementwise.Elementwise(Foreach(_foreach_clamp)))
+declare(
+    "clamp", ELEMENTWISE, kernel=elementwise.Elementwise(Foreach(_foreach_clamp), Loop("clamp"))
+)
 declare("max:pair min:pair", ELEMENTWISE, own="reduce", kernel=elementwise.Elementwise())
 for _name in """
     relu relu6 elu selu celu silu mish hardtanh hardsigmoid hardswish leaky_relu rrelu _threshold
@@ -153,7 +157,7 @@ declare(
     with_numpy("where"),
     ELEMENTWISE,
     Action.CHOOSE,
-    kernel=elementwise.Elementwise(),
+    kernel=elementwise.Elementwise(loop=Loop("where")),
     choose=variants.nonzero_if_alone,
 )
 declare(each("np/", "ufunc clip round around nan_to_num isclose fix sinc angle"), ELEMENTWISE)
@@ -177,11 +181,13 @@ for _name, _dtype in {
 }.items():
     declare(_name, UNCHANGED, kernel=elementwise.Cast(_dtype))
 declare("to", UNCHANGED, Action.CONVERT, own="floats_only", kernel=elementwise.Cast())
-declare("cpu cuda", UNCHANGED, Action.CONVERT, own="floats_only")
+declare("cpu", UNCHANGED, Action.CONVERT, own="floats_only", kernel=elementwise.Cast(to_cpu=True))
+declare("detach", UNCHANGED, kernel=views.Detach())
+declare("cuda", UNCHANGED, Action.CONVERT, own="floats_only")
 declare(
     with_numpy("real imag conj empty_like full_like")
     + """
-    alias_copy as_subclass chalf coalesce contiguous data dequantize detach detach_copy grad ipu
+    alias_copy as_subclass chalf coalesce contiguous data dequantize detach_copy grad ipu
     mtia pin_memory rand_like randint_like randn_like resolve_conj resolve_neg to_dense to_sparse
     to_sparse_coo type type_as xpu
     """
@@ -199,6 +205,8 @@ declare(
     choose=variants.whole_or_each,
     own="reduce",
 )
+for _name in ("sum", "mean"):
+    TABLE[_name] = dataclasses.replace(TABLE[_name], kernel=totals.SumAlong(_name == "mean"))
 declare("norm", Along(2, reduces=True), choose=variants.whole_or_each, own="reduce")
 declare(each("", _SUMS, ":whole"), action=Action.REDUCE, own="reduce", kernel=totals.JoinSmall())
 for _name in ("sum", "mean", "norm"):
@@ -274,7 +282,6 @@ declare("linear view_as_complex multinomial view:dtype linalg_vander mv", Traili
 declare("diag_embed", Trailing(_unless_more_arguments(1)))
 declare("bilinear pairwise_distance", Trailing(1, paired=2))
 declare("gru_cell lstm_cell rnn_relu_cell rnn_tanh_cell", Trailing(1, paired=1))
-declare("F/embedding_bag", Trailing(1))
 declare("layer_norm rms_norm", Trailing(_length_of(1, "normalized_shape")))
 declare("pad constant_pad_nd", Trailing(_length_of(1, "pad", 2)))
 declare(with_numpy("tril triu"), Trailing(2), can_rehearse=True)
@@ -327,28 +334,31 @@ def _flipped(site: Site) -> Any:
     return site.args[1:] if len(site.args) > 2 else site.argument(1, DIM_NAMES)
 
 
-declare("__getitem__", INDEXING, Action.INDEX, kernel=rows.Gather())
-declare("np/__getitem__", INDEXING, Action.INDEX)
+declare(with_numpy("__getitem__"), INDEXING, Action.INDEX, kernel=gather.Index())
 declare("__setitem__ np/__setitem__", INDEXING, Action.ASSIGN, kernel=writes.RowWrite())
-declare(
-    "select select_copy narrow narrow_copy index_select unflatten unfold unfold_copy", MoveAlong(1)
-)
-declare("repeat_interleave np/repeat np/take np/delete", MoveAlong(2))
+declare("select select_copy narrow narrow_copy unflatten unfold unfold_copy", MoveAlong(1))
+declare("index_select", MoveAlong(1), kernel=gather.IndexSelect())
+declare("repeat_interleave", MoveAlong(2), kernel=gather.RepeatInterleave())
+declare("np/repeat np/take np/delete", MoveAlong(2))
 declare("take", MoveDims(lambda site: None))
 declare("gather", Gather(1, pairs=True))
 declare("take_along_dim np/take_along_axis", Gather(2, pairs=True))
-declare("flatten", MoveDims(_flattened))
+declare("flatten", MoveDims(_flattened), kernel=views.View("flatten"))
 declare("diagonal diagonal_copy", MoveDims(_two_dims(2, ("dim1", "dim2"))))
 declare(with_numpy("rot90"), MoveDims(lambda site: site.argument(2, ["dims", "axes"], (0, 1))))
 declare(with_numpy("flip") + "fft_fftshift fft_ifftshift", MoveDims(_flipped, separable=True))
 declare(with_numpy("flipud"), MoveAlong(KEYWORD_ONLY, 0))
 declare(with_numpy("fliplr"), MoveAlong(KEYWORD_ONLY, 1))
 declare(with_numpy("roll"), Roll(2))
-declare("unsqueeze unsqueeze_copy np/expand_dims", moves.Unsqueeze(1))
+declare("unsqueeze", moves.Unsqueeze(1), kernel=views.View("unsqueeze"))
+declare("unsqueeze_copy np/expand_dims", moves.Unsqueeze(1))
 declare(with_numpy("squeeze") + "squeeze_copy", Squeeze(1))
-declare("view view_copy", Reshape(), choose=variants.reinterpret_if_dtype)
+declare("reshape", Reshape(), kernel=views.View("reshape"))
+declare("view", Reshape(), kernel=views.View("reshape"), choose=variants.reinterpret_if_dtype)
+declare("view_copy", Reshape(), choose=variants.reinterpret_if_dtype)
 declare(
-    with_numpy("reshape ravel atleast_1d atleast_2d atleast_3d") + "reshape_as view_as np/flatten",
+    with_numpy("ravel atleast_1d atleast_2d atleast_3d")
+    + "reshape_as view_as np/flatten np/reshape",
     Reshape(),
 )
 declare(with_numpy("broadcast_to tile") + "expand expand_as expand_copy repeat", Tile())
@@ -360,16 +370,17 @@ declare(
 declare(with_numpy("mT") + "mH adjoint", Permute(moves.last_two_swapped))
 declare(with_numpy("moveaxis") + "movedim", Permute(moves.moved_dims))
 
-declare("split", MoveAlong(2, 0), Action.SPLIT, kernel=rows.Split())
+for _name, _at in {"split": 2, "chunk": 2, "unbind": 1}.items():
+    declare(_name, MoveAlong(_at, 0), Action.SPLIT, kernel=views.View(_name))
 declare(
     """
-    chunk split_with_sizes tensor_split unsafe_chunk unsafe_split unsafe_split_with_sizes
+    split_with_sizes tensor_split unsafe_chunk unsafe_split unsafe_split_with_sizes
     split_copy split_with_sizes_copy np/split np/array_split
     """,
     MoveAlong(2, 0),
     Action.SPLIT,
 )
-declare("unbind unbind_copy np/unstack", MoveAlong(1, 0), Action.SPLIT)
+declare("unbind_copy np/unstack", MoveAlong(1, 0), Action.SPLIT)
 declare(with_numpy("vsplit"), MoveAlong(KEYWORD_ONLY, 0), Action.SPLIT)
 declare(with_numpy("hsplit"), MoveDims(lambda site: min(1, site.leaf.ndim - 1)), Action.SPLIT)
 declare(with_numpy("dsplit"), MoveAlong(KEYWORD_ONLY, 2), Action.SPLIT)
@@ -398,8 +409,20 @@ declare(with_numpy("dstack"), Joins(lambda n, _: (n < 3, 2) if n > 1 else None),
 # ---- Writes with no twin that returns a result
 
 _ZERO, _COPY = (Foreach(f, any_dtype=True) for f in (torch._foreach_zero_, torch._foreach_copy_))
-declare("zero_", ELEMENTWISE, Action.UPDATE, kernel=elementwise.Update(_ZERO), can_rehearse=True)
-declare("copy_", ELEMENTWISE, Action.COPY, kernel=elementwise.Update(_COPY), can_rehearse=True)
+declare(
+    "zero_",
+    ELEMENTWISE,
+    Action.UPDATE,
+    kernel=elementwise.Update(_ZERO, Loop("zero")),
+    can_rehearse=True,
+)
+declare(
+    "copy_",
+    ELEMENTWISE,
+    Action.COPY,
+    kernel=elementwise.Update(_COPY, Loop("copy")),
+    can_rehearse=True,
+)
 declare("np/copyto", ELEMENTWISE, Action.COPY)
 declare(
     "apply_ map_ map2_ constant_ trunc_normal_ np/ufunc_ ndarray/fill", ELEMENTWISE, Action.UPDATE

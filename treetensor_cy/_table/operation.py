@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 from .._kernels.kernel import Kernel
@@ -62,10 +62,11 @@ class Library:
     data_types: tuple[type, ...]
     convert: Callable[[Any], Any]  # the rule that turns a user's value into a leaf
     declaration_of: Callable[[str], Declaration]
-    overrides: Mapping[Function, Function]
+    overrides: dict[Function, Function]
     tree: type
     sizes: type
     values: type
+    column: type
 
 
 class Operation:

@@ -20,6 +20,8 @@ def _dim(name: str, args: Args, kwargs: Kwargs) -> Any:
 
 def whole_or_each(name: str, args: Args, kwargs: Kwargs) -> str | None:
     """With no dim a reduction covers the whole tree, except that `norm` must be asked to."""
+    if not kwargs and name != "norm" and (len(args) == 1 or type(args[1]) is int):
+        return f"{name}:whole" if len(args) == 1 else None
     dim, reduce = _dim(name, args, kwargs), kwargs.get("reduce")
     if dim is None and "other" not in kwargs:
         return f"{name}:whole" if (name != "norm" if reduce is None else reduce) else None

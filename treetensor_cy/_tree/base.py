@@ -7,10 +7,12 @@ import functools
 from collections.abc import Callable, ItemsView, Iterator, KeysView, MutableMapping, ValuesView
 from typing import Any, ClassVar, TypeVar
 
+from .._ops.entry import EXECUTORS, get_item, speed_up_operators
 from .._walk import paths, walk
 from .._walk.containers import TREE_RULES
 from .._walk.errors import Path, bad_key, format_path
 from .._walk.node import Node, Shadowable, speed_up_attributes
+from .._walk.structure import leaves_of
 from . import display
 
 _T = TypeVar("_T", bound="Tree")
@@ -30,6 +32,7 @@ class Member(Shadowable):
 
     def __init__(self, name: str, target: Any) -> None:
         self.name, self.target = name, target
+        self.native = EXECUTORS.get(target) if callable(target) else None
         self.getter = target.fget if isinstance(target, property) else None
 
     def __get__(self, tree: Any, owner: Any = None) -> Any:
@@ -81,6 +84,7 @@ class Tree(Node):
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         speed_up_attributes(cls)
+        speed_up_operators(cls, Tree.__setitem__)
         for hook in subclass_hooks:
             hook(cls)
 
@@ -116,12 +120,11 @@ class Tree(Node):
         raise bad_key(index)
 
     def __getitem__(self, key: Any) -> Any:
-        if type(key) is str:
-            items = walk.children(self)
-            if key in items:
-                return items[key]
-        elif type(key) is int or type(key) is slice or not paths.is_path(key):
-            return self._index(key)
+        if not walk.is_dynamo_compiling():
+            return get_item(self, key)
+        return self._at_path(key) if paths.is_path(key) else self._index(key)
+
+    def _at_path(self, key: Any) -> Any:
         return paths.get(self, paths.as_path(key))
 
     def __setitem__(self, key: Any, value: Any) -> None:
@@ -289,4 +292,5 @@ class Tree(Node):
         return walk.new_tree(type(self), walk.children(structure.build(leaves, self._family())))
 
 
+vars(Tree)["leaves"].native = leaves_of
 MutableMapping.register(Tree)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import torch
@@ -56,7 +56,7 @@ class Batch(Tree):
     __slots__ = ()
     _holds_data = True
     _library: ClassVar[Library]
-    _map: ClassVar[Function]
+    map: ClassVar[Function]
 
     @classmethod
     def _family(cls) -> type[Tree]:
@@ -96,7 +96,3 @@ class Batch(Tree):
         if rows < 0:
             raise ValueError(f"the number of rows cannot be negative, got {rows}")
         return walk.convert(self, self._family(), lambda x: kind_of(x).blank(x, (rows,)), None)
-
-    def map(self, function: Callable[..., Any], *others: Any) -> Any:
-        """`function(leaf, *other_leaves)` for each tensor leaf."""
-        return type(self)._map(function, (self, *others), {})

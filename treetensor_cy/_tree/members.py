@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import gc
 import operator
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
-from .._ops import traced
+from .._ops import entry, traced
 from .._ops.executor import Executor
 from .._table.members import mirrored_members
 from .._table.operation import Function, Library, Operation
 from .._walk import walk
-from .base import add_member
+from .base import Tree, add_member
 
 _C = TypeVar("_C", bound=type)
 
@@ -24,7 +23,6 @@ _EXECUTORS: dict[int, Executor] = {}
 
 def method_for(op: Operation, is_reflected: bool = False) -> Function:
     number = len(_OPERATIONS)
-    _OPERATIONS[number], _EXECUTORS[number] = op, Executor(op)
 
     def method(*args: Any, **kwargs: Any) -> Any:
         if is_reflected:
@@ -33,6 +31,8 @@ def method_for(op: Operation, is_reflected: bool = False) -> Function:
             return traced.run(_OPERATIONS[number], args, kwargs)
         return _EXECUTORS[number].run(args, kwargs)
 
+    _OPERATIONS[number] = op
+    entry.EXECUTORS[method] = _EXECUTORS[number] = Executor(op, method)
     return method
 
 
@@ -64,6 +64,17 @@ def builtin_for(op: Operation) -> Callable[[Any, Any, Any], Any]:
     return run
 
 
+def _map_method(op: Operation) -> Function:
+    run = builtin_for(op)
+
+    def map(self: Any, function: Callable[..., Any], *others: Any) -> Any:
+        """`function(leaf, *other_leaves)` for each tensor leaf."""
+        return run(function, (self, *others), {})
+
+    entry.EXECUTORS[map] = Executor(op, map)
+    return map
+
+
 def mirrors(
     source: type,
     new_library: Callable[[type], Library],
@@ -83,21 +94,17 @@ def mirrors(
         def wrap(name: str, target: Any, is_reflected: bool = False) -> Function:
             return method_for(operation_for(library, name, target), is_reflected)
 
-        # Thousands of new objects would set off a full collection of torch's large heap.
-        collecting = gc.isenabled()
-        gc.disable()
         members = mirrored_members(source, cls.__name__, wrap, set(dir(cls)) - set(replaced))
-        if collecting:
-            gc.enable()
         members.update({name: members[name].setter(setters[name]) for name in setters})
         members.update(
             _library=library,
             _index=wrap("__getitem__", operator.getitem),
             _write=wrap("__setitem__", operator.setitem),
-            _map=staticmethod(builtin_for(operation_for(library, "map", None))),
+            map=_map_method(operation_for(library, "map", None)),
         )
         for name, member in members.items():
             add_member(cls, name, member)
+        entry.speed_up_operators(cls, Tree.__setitem__)
         return cls
 
     return complete

@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 
-from .._kernels import rows
+from .._kernels.converting import copy_tree
 from .._leaves.convert import to_leaf
+from .._leaves.labels import convert_with_labels
 from .._table.members import named
 from .._table.operation import Operation
 from .._walk import walk
@@ -76,8 +77,10 @@ def as_tensor(data: Any, dtype: Any = None, device: Any = None) -> Any:
     """New nodes that share the tensors and arrays of `data`; a `torch.Tensor` given no tree."""
     if not walk.is_tree(data):
         return torch.as_tensor(data, dtype=dtype, device=device)
+    if dtype is None and device is None:
+        return Tensor._convert(data)
     convert = functools.partial(to_leaf, dtype=dtype, device=device)
-    return walk.convert(data, Tensor, convert, None)
+    return convert_with_labels(data, Tensor, convert)
 
 
 def tensor(
@@ -94,7 +97,7 @@ def tensor(
             data, dtype=dtype, device=device, requires_grad=requires_grad, pin_memory=pin_memory
         )
     as_is = not walk.is_traced() and dtype is None and device is None
-    tree = rows.copy_tree(data, Tensor) if as_is else None
+    tree = copy_tree(data, Tensor) if as_is else None
     if tree is None:
         tree = walk.convert(data, Tensor, lambda leaf: to_leaf(leaf, dtype, device, True), None)
     tree = Tensor.pin_memory(tree) if pin_memory else tree

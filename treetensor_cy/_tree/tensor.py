@@ -7,8 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from .._kernels.converting import convert_tree
+from .._leaves.column import Column
 from .._leaves.convert import to_leaf
+from .._leaves.labels import convert_with_labels
 from .._ops import traced
+from .._ops.entry import speed_up_construction
 from .._ops.executor import Executor
 from .._table.declarations import TABLE, declaration_of, table_name
 from .._table.members import named
@@ -36,7 +40,9 @@ tree_functions = TorchFuncRegistry("tree_functions")
 def _torch_library(cls: type) -> Library:
     data_types = (torch.Tensor, TensorLike)
     overrides = tree_functions.custom
-    return Library(False, TENSOR, data_types, to_leaf, declaration_of, overrides, cls, Size, Object)
+    return Library(
+        False, TENSOR, data_types, to_leaf, declaration_of, overrides, cls, Size, Object, Column
+    )
 
 
 def _method(library: Library, name: str, target: Any) -> Operation:
@@ -90,11 +96,17 @@ class Tensor(_Base):
             return walk.set_children(self, dict(__children__))
         data = {} if data is None else data
         if dtype is None and device is None:
-            tree = walk.convert(data, Tensor, to_leaf, torch.Tensor)
+            tree = Tensor._convert(data)
         else:
             convert = functools.partial(to_leaf, dtype=dtype, device=device)
-            tree = walk.convert(data, Tensor, convert, None)
+            tree = convert_with_labels(data, Tensor, convert)
         walk.set_children(self, walk.children(tree))
+
+    @classmethod
+    def _convert(cls, value: Any) -> Any:
+        if walk.is_traced() or not walk.is_tree(value):
+            return walk.convert(value, Tensor, to_leaf, torch.Tensor)
+        return convert_tree(value, Tensor, to_leaf)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Args = (), kwargs: Any = None) -> Any:
@@ -117,6 +129,9 @@ class Tensor(_Base):
         from ..numpy._tree import from_tensors  # numpy trees load on first use
 
         return from_tensors(self, force=force)
+
+
+speed_up_construction(Tensor, to_leaf)
 
 
 def operation_for(function: Any) -> Operation:

@@ -64,7 +64,7 @@ def _each(function: Callable[[torch.Tensor], Any], x: Any) -> Any:
             raise ValueError(f"a {leaf.layout} tensor is not one block of memory")
         return function(leaf)
 
-    return Tensor._map(on_leaf, (x,), {}) if walk.is_tree(x) else on_leaf(x)
+    return Tensor.map(x, on_leaf) if walk.is_tree(x) else on_leaf(x)
 
 
 def info(x: Any) -> Any:

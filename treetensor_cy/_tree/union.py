@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 
-from .._leaves.convert import to_leaf
-from .._walk import errors, paths, walk
+from .._kernels.union import Union
+from .._walk import errors, walk
 from .tensor import Tensor, wrap_function
 
 stack = wrap_function(torch.stack)
@@ -21,32 +22,23 @@ def stack_union(samples: Iterable[Any], fill: Any = 0) -> tuple[Any, Any]:
     >>> batch.info.score, present.info.score
     (tensor([0, 7]), tensor([False,  True]))
     """
-    trees = [Tensor._convert(sample) for sample in samples]
-    if not trees or not all(walk.is_tree(tree) for tree in trees):
+    samples = list(samples)
+    if not samples or not all(map(walk.is_tree, samples)):
         raise ValueError("stack_union needs at least one sample, and each must be a mapping")
-    return _union(trees, fill, ())
+    stack_leaf = functools.partial(_stack_leaf, fill)
+    return Union(Tensor, fill, _convert, stack_leaf, not Tensor._library.overrides).stack(samples)
 
 
-def _union(values: list[Any], fill: Any, path: errors.Path) -> tuple[Any, Any]:
-    """The batch and the masks for one place in the samples, where None stands for absent."""
+def _convert(values: list[Any], path: errors.Path) -> list[Any]:
+    return [Tensor._adopt(path, value) for value in values]
+
+
+def _stack_leaf(fill: Any, values: list[Any], path: errors.Path) -> Any:
     given = [value for value in values if value is not None]
-    parts = [paths.parts_of(value) for value in values]
-    nodes = sum(part is not None for part in parts)
-    if given and nodes == len(given):
-        pairs = {
-            key: _union([(part or {}).get(key) for part in parts], fill, (*path, key))
-            for key in dict.fromkeys(key for part in parts for key in part or ())
-        }
-        batch, masks = ({key: pair[side] for key, pair in pairs.items()} for side in (0, 1))
-        return paths.like(given[0], batch), paths.like(given[0], masks)
-    name = errors.format_path(path)
-    if nodes:
-        raise KeyError(f"{name} is a subtree in only some samples")
-    blank = None
+    name, blank = errors.format_path(path), None
     if len(given) < len(values) and given and isinstance(given[0], torch.Tensor):
         blank = _filled_like(given[0], fill)
-    stacked = stack([{name: blank if value is None else value} for value in values])
-    return stacked[name], to_leaf([value is not None for value in values])
+    return stack([{name: blank if value is None else value} for value in values])[name]
 
 
 def _filled_like(leaf: torch.Tensor, fill: Any) -> torch.Tensor:

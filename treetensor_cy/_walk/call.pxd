@@ -1,5 +1,8 @@
+cimport cython
+from cpython.object cimport PyObject
 from libcpp.vector cimport vector
 
+from treetensor_cy._walk.match cimport Matcher
 from treetensor_cy._walk.structure cimport Structure
 from treetensor_cy._walk.tags cimport Rules
 
@@ -20,6 +23,7 @@ cdef class Planned:
     cdef int commit(self) except -1
 
 
+@cython.final
 cdef class Call:
     # The public fields are described in call.pyi.
     cdef readonly Structure structure
@@ -34,23 +38,30 @@ cdef class Call:
     cdef vector[Place] places       # where each operand stands among the arguments
     cdef vector[char] pending       # per position: its result is still to come
     cdef vector[Py_ssize_t] peeked  # operands whose leaves include stand-ins for packed ones
+    cdef vector[char] unusual       # per position: some operand has no data there
     cdef Binding binding
+    cdef Matcher matcher
+    cdef list spare_lists
+    cdef bint was_seen              # by a procedure's Python code
     cdef bint has_arrays            # an argument outside the trees is a numpy array
     cdef bint has_columns           # a label is a Column that nothing has moved yet
     cdef bint is_vouched_for        # a kernel found that the pending positions need no checks
 
     cdef int align(self, lead, Rules rules) except -1
-    cdef list read_operand(self, matcher, Py_ssize_t k, bint peek)
+    cdef list read_operand(self, Py_ssize_t k, bint peek)
     cdef object spread_lead(self, list other_leaves)
-    cdef int sort_unusual(self, vector[Py_ssize_t]& positions) except -1
+    cdef list new_list(self)
+    cdef int keep_list(self, PyObject* items) except -1
+    cdef int sort_unusual(self) except -1
     cdef int fill(self, list values, list leaves_by_operand, Py_ssize_t position) except -1
     cdef object invoke(self, target, list values)
     cdef int settle(self, Py_ssize_t position, result) except -1
-    cdef size_t count_pending(self) noexcept
+    cdef bint has_pending(self) noexcept
     cpdef open(self)
     cpdef open_pending(self)
     cpdef run(self, target, list only=*)
 
 
 cdef Call bind_call(tuple args, dict kwargs, Binding binding, Rules rules)
+cdef int recycle(Call call) except -1
 cdef bint holds_tree(obj) except -1

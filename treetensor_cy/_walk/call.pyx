@@ -1,6 +1,7 @@
 """Recursive apply: one call whose arguments hold trees becomes one call per leaf."""
 
 cimport cython
+from cpython.list cimport PyList_GET_ITEM
 from cpython.object cimport PyObject
 from cpython.sequence cimport PySequence_Fast_ITEMS
 
@@ -17,8 +18,8 @@ from treetensor_cy._walk.tags cimport (
     Rules,
     tag_of,
 )
-from treetensor_cy._walk.lists cimport push, replace, roomy_list
-from treetensor_cy._walk.match cimport Matcher, is_label, is_node, new_matcher
+from treetensor_cy._walk.lists cimport empty, is_only_mine, pop, push, replace, roomy_list
+from treetensor_cy._walk.match cimport Matcher, is_label, is_node
 from treetensor_cy._walk.node cimport pack_of
 from treetensor_cy._walk.structure cimport Packed, StandIn, new_structure
 
@@ -35,6 +36,10 @@ cdef extern from "Python.h":
 cdef Rules TREE_RULES = containers.TREE_RULES
 cdef object Leading = containers.Leading
 cdef object getitem = operator.getitem
+
+# Making a call's objects would take longer than the work on a small tree, so they are used again.
+cdef Call spare_call = None
+cdef size_t MAX_RECYCLED_LEAVES = 256
 
 
 cdef inline bint is_mapping(obj, int tag) except -1:
@@ -94,31 +99,32 @@ cdef class Call:
         cdef Packed pack = peek_at(lead) if self.binding.peek else None
         cdef list first, other
         if pack is None:
-            self.structure = new_structure()
-            first = self.structure.read(lead, rules, None)
+            if self.structure is None or self.was_spread:
+                self.structure = new_structure()
+            first = self.structure.read_into(self.new_list(), lead, rules, None)
         else:
             self.structure, first = pack.structure, pack.peek()
             self.peeked.push_back(0)
-        self.leaves = roomy_list(len(self.operands))
+        if self.was_spread:
+            self.leaves = []
         push(self.leaves, <PyObject*>first)
         self.pending.assign(len(first), 1)
-        cdef vector[Py_ssize_t] unusual
+        self.unusual.assign(len(first), 0)
+        cdef bint any_unusual = False
         cdef Py_ssize_t i, k
         for i in range(len(first)):
             if tag_of(TREE_RULES, first[i]) != data_tag:
-                unusual.push_back(i)
+                self.unusual[i] = any_unusual = True
 
-        cdef Matcher matcher = None
         for k in range(1, len(self.operands)):
-            matcher = new_matcher(self.structure, False) if k == 1 else matcher
-            other = self.read_operand(matcher, k, self.binding.peek)
+            other = self.read_operand(k, self.binding.peek)
             push(self.leaves, <PyObject*>other)
-            if not matcher.saw_others and data_tag == TENSOR:
+            if not self.matcher.saw_others and data_tag == TENSOR:
                 continue
             for i in range(len(first)):
                 if tag_of(TREE_RULES, other[i]) == data_tag:
                     continue
-                unusual.push_back(i)
+                self.unusual[i] = any_unusual = True
                 if not is_node(self.structure, other[i]):
                     continue
                 if self.binding.strict or self.places[k].item >= 0:
@@ -127,36 +133,44 @@ cdef class Call:
                 self.open()
                 self.was_spread, self.binding.peek = True, False
                 return self.align(self.spread_lead(self.leaves[k]), rules)
-        self.results = first[:]
-        return 0 if unusual.empty() else self.sort_unusual(unusual)
+        for leaf in first:
+            push(self.results, <PyObject*>leaf)
+        return self.sort_unusual() if any_unusual else 0
 
-    cdef int sort_unusual(self, vector[Py_ssize_t]& positions) except -1:
+    cdef list new_list(self):
+        return pop(self.spare_lists) if self.spare_lists else roomy_list(16)
+
+    cdef int keep_list(self, PyObject* items) except -1:
+        """Empties it for `new_list`, unless someone besides the caller has it."""
+        if items.ob_refcnt == 1 and type(<object>items) is list and len(self.spare_lists) < 64:
+            empty(<list>items)
+            push(self.spare_lists, items)
+        return 0
+
+    cdef int sort_unusual(self) except -1:
         """Labels are set aside. Any other position is left for the conversion rule."""
-        cdef vector[char] seen = vector[char](self.pending.size(), 0)
         cdef Py_ssize_t i
         cdef bint any_column
-        cdef list labels = [], irregular = []
-        for i in positions:
-            seen[i] = True
-        for i in range(<Py_ssize_t>seen.size()):
-            if not seen[i]:
+        for i in range(<Py_ssize_t>self.unusual.size()):
+            if not self.unusual[i]:
                 continue
             any_column = False
             for leaves in self.leaves:
                 value = (<list>leaves)[i]
                 if not is_label(value):
-                    irregular.append(i)
+                    self.irregular = self.irregular or self.new_list()
+                    (<list>self.irregular).append(i)
                     break
                 any_column |= tag_of(TREE_RULES, value) == COLUMN
             else:
-                labels.append(i)
+                self.labels = self.labels or self.new_list()
+                (<list>self.labels).append(i)
                 self.pending[i] = 0
                 self.has_columns |= any_column
-        self.labels, self.irregular = labels, irregular
         return 0
 
-    cdef list read_operand(self, matcher, Py_ssize_t k, bint peek):
-        cdef Matcher reader = <Matcher>matcher
+    cdef list read_operand(self, Py_ssize_t k, bint peek):
+        cdef Matcher reader = self.matcher
         cdef bint in_list = self.places[k].item >= 0
         operand = self.operands[k]
         cdef Packed pack = peek_at(operand) if peek else None
@@ -167,9 +181,9 @@ cdef class Call:
                 return pack.peek()
             operand = pack.structure.build(pack.peek(), dict)
         reader.broadcast = not (in_list or self.binding.strict)
-        reader.keep = self.leaves[0]
+        reader.structure, reader.keep = self.structure, self.leaves[0]
         try:
-            return reader.match(operand)
+            return reader.match_into(self.new_list(), operand)
         except errors.Mismatch as mismatch:
             raise errors.differs(mismatch, self.places[k].item if in_list else k, in_list) from None
 
@@ -195,17 +209,14 @@ cdef class Call:
     cpdef open(self):
         """Replace the stand-ins for packed leaves by the real tensors."""
         cdef Py_ssize_t i, k
-        cdef Matcher matcher
         if self.peeked.empty():
             return
-        matcher = new_matcher(self.structure, False)
         for k in self.peeked:
-            self.leaves[k] = self.read_operand(matcher, k, False)
+            self.leaves[k] = self.read_operand(k, False)
         self.peeked.clear()
-        if self.results is not None:
-            for i in range(len(self.results)):
-                if self.pending[i]:
-                    self.results[i] = self.leaves[0][i]
+        for i in range(len(self.results)):
+            if self.pending[i]:
+                self.results[i] = self.leaves[0][i]
 
     cpdef open_pending(self):
         """Open, but only if a packed leaf is still to be worked on."""
@@ -255,7 +266,11 @@ cdef class Call:
     cpdef run(self, target, list only=None):
         """Call `target`, a function or the name of a method, at the pending positions."""
         cdef Py_ssize_t i = 0, step, count = self.pending.size() if only is None else len(only)
-        cdef list values = self.values[:]
+        if not self.has_pending():
+            return
+        cdef list values = self.new_list()
+        for value in self.values:
+            push(values, <PyObject*>value)
         self.open_pending()
         try:
             for step in range(count):
@@ -268,12 +283,14 @@ cdef class Call:
         except Exception as error:
             errors.add_path(error, self.structure.path(i))
             raise
+        self.keep_list(<PyObject*>values)
 
-    cdef size_t count_pending(self) noexcept:
-        cdef size_t count = 0
-        for waiting in self.pending:
-            count += waiting
-        return count
+    cdef bint has_pending(self) noexcept:
+        cdef size_t i
+        for i in range(self.pending.size()):
+            if self.pending[i]:
+                return True
+        return False
 
     def pending_positions(self):
         return [i for i in range(<Py_ssize_t>self.pending.size()) if self.pending[i]]
@@ -363,15 +380,54 @@ def bind(tuple args not None, dict kwargs, int data_tag, Rules rules not None, b
     return bind_call(args, kwargs, Binding(data_tag, False, strict), rules)
 
 
-cdef Call bind_call(tuple args, dict kwargs, Binding binding, Rules rules):
+cdef Call new_call():
     cdef Call call = Call.__new__(Call)
+    call.values, call.operands, call.leaves, call.results, call.spare_lists = [], [], [], [], []
+    call.matcher = Matcher.__new__(Matcher)
+    call.labels = call.irregular = call.leading = call.commits = call.joined = ()
+    return call
+
+
+cdef int recycle(Call call) except -1:
+    """For a finished call. It is left to the collector if any Python code may still have it."""
+    global spare_call
+    cdef Py_ssize_t k
+    if not is_only_mine(call) or call.was_seen or call.pending.size() > MAX_RECYCLED_LEAVES:
+        return 0
+    call.matcher.structure, call.matcher.keep, call.matcher.out = None, None, None
+    call.planned, call.keywords, call.target, call.answer = None, None, None, None
+    if (<PyObject*>call.structure).ob_refcnt == 1:
+        call.structure.clear()
+    else:
+        call.structure = None
+    if (<PyObject*>call.results).ob_refcnt > 1:
+        call.results = []
+    for k in range(len(call.leaves)):
+        call.keep_list(PyList_GET_ITEM(call.leaves, k))
+    call.keep_list(<PyObject*>call.labels)
+    call.keep_list(<PyObject*>call.irregular)
+    call.labels = call.irregular = call.leading = call.commits = call.joined = ()
+    empty(call.values)
+    empty(call.operands)
+    empty(call.leaves)
+    empty(call.results)
+    call.places.clear()
+    call.peeked.clear()
+    spare_call = call
+    return 0
+
+
+cdef Call bind_call(tuple args, dict kwargs, Binding binding, Rules rules):
+    global spare_call
+    cdef Call call = new_call() if spare_call is None else spare_call
     cdef Py_ssize_t argument, item
     cdef int tag
+    spare_call = None
     call.binding, call.results_are_data = binding, True
-    call.labels = call.irregular = call.leading = call.commits = call.joined = ()
-    call.operands = roomy_list(4)
-    call.places.reserve(4)
-    call.values = list(args)
+    call.was_spread = call.has_packed_results = call.has_arrays = call.has_columns = False
+    call.is_vouched_for = False
+    for value in args:
+        push(call.values, <PyObject*>value)
     if kwargs:
         call.keywords = tuple(kwargs)
         call.values.extend(kwargs.values())

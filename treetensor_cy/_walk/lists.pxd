@@ -30,8 +30,29 @@ cdef inline int push(list items, PyObject* item) except -1:
     return 0
 
 
-cdef inline void replace(list items, Py_ssize_t index, PyObject* item) noexcept:
+cdef inline object pop(list items):
+    """From a list that is not empty, which keeps its memory."""
+    (<PyVarObject*>items).ob_size -= 1
+    item = <object>PyList_GET_ITEM(items, Py_SIZE(items))
+    Py_XDECREF(<PyObject*>item)
+    return item
+
+
+cdef inline void replace(list items, Py_ssize_t index, void* item) noexcept:
     cdef PyObject* old = PyList_GET_ITEM(items, index)
     Py_INCREF(<object>item)
     PyList_SET_ITEM(items, index, <object>item)
     Py_XDECREF(old)
+
+
+cdef inline void empty(list items) noexcept:
+    """Keeps the list's memory. Nothing else may refer to the list."""
+    cdef Py_ssize_t size = Py_SIZE(items), i
+    (<PyVarObject*>items).ob_size = 0
+    for i in range(size):
+        Py_XDECREF(PyList_GET_ITEM(items, i))
+
+
+cdef inline bint is_only_mine(obj) noexcept:
+    """For an object that the caller reaches through one reference of its own."""
+    return (<PyObject*>obj).ob_refcnt == 1

@@ -11,6 +11,7 @@ cdef class Matcher:
     cdef list missing, extra, clashes
 
     cdef list match(self, obj)
+    cdef list match_into(self, list out, obj)
     cdef int match_node(self, Py_ssize_t at, obj) except -1
     cdef int match_keyed(self, Py_ssize_t at, dict children) except -1
     cdef int report_keys(self, Py_ssize_t at, dict children) except -1

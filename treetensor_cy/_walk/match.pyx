@@ -5,12 +5,15 @@ from cpython.dict cimport PyDict_GetItemWithError, PyDict_Next
 from cpython.object cimport Py_SIZE, Py_TYPE, PyObject
 from cpython.sequence cimport PySequence_Fast_GET_ITEM
 
-from treetensor_cy._walk.tags cimport COLUMN, CONSTANT, DICT, OTHER, TREE, tag_of
-from treetensor_cy._walk.lists cimport replace
+from treetensor_cy._walk.tags cimport COLUMN, CONSTANT, DICT, OTHER, TREE, Rules, tag_of
+from treetensor_cy._walk.lists cimport push, replace, roomy_list
 from treetensor_cy._walk.node cimport open_node
 from treetensor_cy._walk.structure cimport Entry, new_structure, take_apart
 
 from treetensor_cy._walk import containers, errors
+
+
+cdef Rules TREE_RULES = containers.TREE_RULES
 
 
 @cython.final
@@ -18,7 +21,12 @@ from treetensor_cy._walk import containers, errors
 cdef class Matcher:
     cdef list match(self, obj):
         """The values of `obj` at each leaf position. Raises `Mismatch` with all differences."""
-        self.out = [None] * self.structure.num_leaves
+        return self.match_into(roomy_list(self.structure.num_leaves), obj)
+
+    cdef list match_into(self, list out, obj):
+        for _ in range(self.structure.num_leaves):
+            push(out, <PyObject*>None)
+        self.out = out
         self.missing = None
         self.match_node(0, obj)
         if self.missing is not None:
@@ -144,9 +152,7 @@ cdef Matcher new_matcher(Structure structure, bint broadcast):
 
 cdef bint is_label(leaf) except -1:
     """Whether it is a constant or a Column. A size is not: factories work on it."""
-    return tag_of(containers.TREE_RULES, leaf) in (CONSTANT, COLUMN) and not isinstance(
-        leaf, tuple
-    )
+    return tag_of(TREE_RULES, leaf) in (CONSTANT, COLUMN) and not isinstance(leaf, tuple)
 
 
 cdef bint is_node(Structure structure, obj) except -1:
@@ -154,6 +160,6 @@ cdef bint is_node(Structure structure, obj) except -1:
     if tag_of(structure.rules, obj) < TREE:
         return False
     cdef Structure inner = new_structure()
-    rules = containers.TREE_RULES if structure.rules.for_tensors else structure.rules
+    rules = TREE_RULES if structure.rules.for_tensors else structure.rules
     inner.read(obj, rules, None)
     return inner.entries[0].tag != CONSTANT

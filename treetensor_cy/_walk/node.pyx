@@ -26,6 +26,7 @@ cdef extern from "Python.h":
         const char* name
         object (*get)(object, void*)
 
+    object PyMethod_New(object, object)
     object PyDescr_NewGetSet(PyTypeObject*, PyGetSetDef*)
     object PyType_GenericAlloc(PyTypeObject*, Py_ssize_t)
     PyObject* _PyType_Lookup(PyTypeObject*, object)
@@ -46,9 +47,12 @@ class Node:
 
 
 class Shadowable:
-    """Base of the descriptors that yield to a key. `target` is a function or a property."""
+    """Base of the descriptors that yield to a key.
 
-    __slots__ = ("target",)
+    `target` is a function or a property. `native` is None, or does the same without Python code.
+    """
+
+    __slots__ = ("target", "native")
 
 
 cdef Py_ssize_t offset_of(cls, name) except -1:
@@ -59,7 +63,19 @@ cdef Py_ssize_t offset_of(cls, name) except -1:
 cdef Py_ssize_t CHILDREN = offset_of(Node, "__children__")
 cdef Py_ssize_t PACK = offset_of(Node, "__pack__")
 cdef Py_ssize_t TARGET = offset_of(Shadowable, "target")
+cdef Py_ssize_t NATIVE = offset_of(Shadowable, "native")
 cdef object shadowable_type = Shadowable
+cdef bint is_native = True
+
+
+cdef bint skips_python_frames() noexcept:
+    return is_native
+
+
+def use_native_calls(bint enabled):
+    """Off, calls go through the Python methods, as they do under torch.compile. For tests."""
+    global is_native
+    is_native = enabled
 
 
 cdef object new_node(cls, dict children):
@@ -159,6 +175,9 @@ cdef object get_attribute(node, name):
 
     found = _PyType_Lookup(cls, name)
     if found != NULL and Py_TYPE(<object>found).tp_base == <PyTypeObject*>shadowable_type:
+        native = slot(<object>found, NATIVE)[0]
+        if is_native and native != NULL and native != <PyObject*>None:
+            return PyMethod_New(<object>native, node)
         found = slot(<object>found, TARGET)[0]
         if found != NULL and Py_TYPE(<object>found).tp_descr_get != NULL:
             target = <object>found

@@ -26,13 +26,15 @@ cdef class Structure:
     cdef bint runs_user_code              # building calls a user's constructor
 
     cdef list read(self, obj, Rules rules, is_leaf)
+    cdef list read_into(self, list leaves, obj, Rules rules, is_leaf)
+    cdef void clear(self) noexcept
     cdef Entry* add_entry(self, PyObject* key, Py_ssize_t first) except NULL
     cdef int read_node(self, obj, PyObject* key, list leaves, is_leaf, int depth) except -1
     cdef int check_filled(self) except -1
     cdef Py_ssize_t leaves_end(self, Py_ssize_t at) noexcept
     cdef list children_at(self, Py_ssize_t at)
     cdef tuple entry_path(self, Py_ssize_t target)
-    cdef int collect_paths(self, Py_ssize_t at, tuple prefix, list out, bint empty) except -1
+    cdef int collect_paths(self, Py_ssize_t at, tuple prefix, list out, bint with_empty) except -1
     cdef object build_children(self, Py_ssize_t at, list leaves, family)
     cdef object build_node(self, Py_ssize_t at, list leaves, family)
     cdef object node_type(self, Py_ssize_t at, family)

@@ -5,6 +5,7 @@ from cpython.dict cimport PyDict_Next
 from cpython.list cimport PyList_AsTuple
 from cpython.object cimport Py_SIZE, Py_TYPE
 from cpython.sequence cimport PySequence_Fast_GET_ITEM
+from cpython.type cimport PyType_IsSubtype
 
 from treetensor_cy._walk.tags cimport (
     ARRAY,
@@ -16,7 +17,7 @@ from treetensor_cy._walk.tags cimport (
     TUPLE,
     tag_of,
 )
-from treetensor_cy._walk.lists cimport push, roomy_list
+from treetensor_cy._walk.lists cimport empty, push, roomy_list
 from treetensor_cy._walk.node cimport new_node, open_node
 
 from collections import OrderedDict
@@ -25,6 +26,7 @@ from treetensor_cy._walk import containers, errors
 from treetensor_cy._walk.node import Node
 
 
+cdef object node_type = Node
 cdef int MAX_DEPTH = errors.MAX_DEPTH
 cdef Rules TREE_RULES = containers.TREE_RULES
 
@@ -51,14 +53,25 @@ cdef class Structure:
             self.entries.swap(spare_entries)
 
     cdef list read(self, obj, Rules rules, is_leaf):
-        cdef list leaves = roomy_list(24)
+        return self.read_into(roomy_list(24), obj, rules, is_leaf)
+
+    @cython.final
+    cdef list read_into(self, list leaves, obj, Rules rules, is_leaf):
         self.rules = rules
         rules.refresh()
-        self.owned = roomy_list(32)
-        self.entries.swap(spare_entries)
+        if self.owned is None:
+            self.owned = roomy_list(32)
+            self.entries.swap(spare_entries)
         self.read_node(obj, NULL, leaves, is_leaf, 0)
         self.num_leaves = len(leaves)
         return leaves
+
+    @cython.final
+    cdef void clear(self) noexcept:
+        """To be read into again."""
+        self.entries.clear()
+        self.runs_user_code = False
+        empty(self.owned)
 
     @cython.final
     cdef Entry* add_entry(self, PyObject* key, Py_ssize_t first) except NULL:
@@ -174,12 +187,14 @@ cdef class Structure:
                 return self.entry_path(at)
         raise IndexError(f"no leaf {position}")
 
-    cdef int collect_paths(self, Py_ssize_t at, tuple prefix, list out, bint empty) except -1:
-        if self.entries[at].tag == CONSTANT or (empty and self.entries[at].arity == 0):
+    cdef int collect_paths(
+        self, Py_ssize_t at, tuple prefix, list out, bint with_empty
+    ) except -1:
+        if self.entries[at].tag == CONSTANT or (with_empty and self.entries[at].arity == 0):
             out.append(prefix)
             return 0
         for key, child in self.children_at(at):
-            self.collect_paths(child, prefix + (key,), out, empty)
+            self.collect_paths(child, prefix + (key,), out, with_empty)
         return 0
 
     def paths(self, bint with_empty_nodes=False):
@@ -197,7 +212,7 @@ cdef class Structure:
         self.check_filled()
         if len(leaves) != self.num_leaves:
             raise ValueError(f"expected {self.num_leaves} leaves, got {len(leaves)}")
-        if not (family is None or family is dict or issubclass(family, Node)):
+        if not (family is None or family is dict or is_subtype(family, node_type)):
             raise TypeError(f"{family} is not a tree class")
         return self.build_node(0, leaves, family)
 
@@ -284,6 +299,10 @@ cdef object fold_node(Structure structure, Py_ssize_t at, on_leaf, on_node):
     }
     context = <object>entry.context if entry.context != NULL else None
     return on_node(<object>entry.cls, folded if entry.keyed else list(folded.values()), context)
+
+
+cdef inline bint is_subtype(cls, base) noexcept:
+    return isinstance(cls, type) and PyType_IsSubtype(<type>cls, <type>base)
 
 
 cdef inline bint equal(PyObject* left, PyObject* right) except -1:

@@ -10,11 +10,13 @@ import torch
 
 from .._leaves.column import Column
 from .._leaves.convert import NUMERIC_KINDS, holds_only_numbers
+from .._leaves.labels import convert_with_labels
 from .._table.declarations import TABLE, declaration_of
 from .._table.operation import Action, Args, Function, Kwargs, Library, Operation
 from .._tree.base import yield_to_keys
 from .._tree.batches import Batch
 from .._tree.members import function_for, mirrors
+from .._tree.namespace import as_tensor
 from .._tree.tensor import Tensor
 from .._tree.values import Object, Size
 from .._walk import walk
@@ -39,7 +41,7 @@ def to_array(value: Any, dtype: Any = None, copy: bool = False, force: bool = Fa
 
 def _numpy_library(cls: type) -> Library:
     data_types = (np.ndarray, np.number, np.bool_)
-    return Library(True, ARRAY, data_types, to_array, declaration_of, {}, cls, Size, Object)
+    return Library(True, ARRAY, data_types, to_array, declaration_of, {}, cls, Size, Object, Column)
 
 
 def _method(library: Library, name: str, target: Any) -> Operation:
@@ -67,7 +69,7 @@ class ndarray(Batch):
 
     def tensor(self, dtype: Any = None, device: Any = None) -> Tensor:
         """A tree of tensors over the same memory, where torch can share it."""
-        return Tensor(self, dtype, device)
+        return as_tensor(self, dtype, device)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -102,7 +104,7 @@ def array(object: Any, dtype: Any = None, **kwargs: Any) -> Any:
     copy = kwargs.pop("copy", True)
     if kwargs:
         raise TypeError(f"array() of a tree takes no {', '.join(kwargs)}")
-    return walk.convert(object, ndarray, lambda leaf: to_array(leaf, dtype, copy), None)
+    return convert_with_labels(object, ndarray, lambda leaf: to_array(leaf, dtype, copy))
 
 
 def asarray(a: Any, dtype: Any = None, **kwargs: Any) -> Any:
@@ -113,4 +115,4 @@ def asarray(a: Any, dtype: Any = None, **kwargs: Any) -> Any:
 
 
 def from_tensors(tree: Any, *, force: bool = False) -> ndarray:
-    return walk.convert(tree, ndarray, lambda leaf: to_array(leaf, force=force), None)
+    return convert_with_labels(tree, ndarray, lambda leaf: to_array(leaf, force=force))

@@ -200,6 +200,8 @@ class NestedTensor(_Members):
         if not isinstance(index, tuple) and index is not Ellipsis:
             return self._take(self._numbers_at(index), isinstance(index, slice))
         first, *rest = parts_of(index, self.ndim) or [EVERYTHING]
+        if any(isinstance(part, bool) for part in (first, *rest)):
+            raise IndexError("a ragged batch takes no True or False as an index")
         if getattr(first, "ndim", 0) and any(getattr(part, "ndim", 0) for part in rest):
             return self._pick(first, rest)
         chosen = self if is_everything(first) else self[first]

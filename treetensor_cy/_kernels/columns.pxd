@@ -1,0 +1,24 @@
+from treetensor_cy._kernels.descriptor cimport Leaf
+from treetensor_cy._kernels.geometry cimport Geometry
+from treetensor_cy._kernels.selection cimport Selection
+from treetensor_cy._walk.call cimport Call
+
+
+cdef class CellWrites:
+    cdef Selection selection
+    cdef list columns
+    cdef list values  # per Column, a list with the value of each chosen row
+
+    cdef int commit(self) except -1
+
+
+cdef bint describe_slots(column, Leaf* slots) except -1
+cdef bint has_rows_of(Call call, Leaf* slots, int rank, Leaf* leaf) except -1
+cdef bint columns_have_rank(Call call, int rank) except -1
+cdef object column_view(column, Geometry* view)
+cdef object with_row_major_slots(column, Geometry* view)
+cdef int copy_columns(Call call) except -1
+cdef int gather_columns(Call call, Selection selection) except -1
+cdef int join_columns(Call call, bint stacking) except -1
+cdef bint pass_columns_on(Call call) except -1
+cdef CellWrites plan_cell_writes(Call call, Selection selection)

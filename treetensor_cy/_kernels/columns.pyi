@@ -1,0 +1,3 @@
+from .._walk.call import Call
+
+def pass_on(call: Call) -> bool: ...

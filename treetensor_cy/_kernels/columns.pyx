@@ -1,0 +1,314 @@
+"""What the kernels do to the labels of a call, in the plain cases.
+
+Each function handles all the labels, or leaves all of them to `_leaves/labels.py`.
+"""
+
+cimport cython
+cimport numpy as cnp
+from cpython.list cimport PyList_GET_ITEM, PyList_SET_ITEM
+from cpython.object cimport PyObject
+from cpython.ref cimport Py_INCREF, Py_XDECREF
+from libc.stdint cimport int64_t
+
+from treetensor_cy._kernels.cells cimport (
+    blank_like,
+    cells_of_column,
+    copy_column,
+    is_freely_writable,
+    owning,
+    slots_of,
+    view_column,
+    writable_cells,
+)
+from treetensor_cy._kernels.copying cimport prefetch
+from treetensor_cy._kernels.descriptor cimport FROM_PACK, MAX_DIMS
+from treetensor_cy._kernels.leaf cimport locate, read_array, same_shape, storage_of
+from treetensor_cy._walk.tags cimport COLUMN, Rules, tag_of
+
+from treetensor_cy._walk import containers
+
+
+cdef extern from "numpy/arrayobject.h":
+    object PyArray_New(
+        type, int, cnp.npy_intp*, int, cnp.npy_intp*, void*, int, int, PyObject*
+    )
+
+cnp.import_array()
+cdef Rules RULES = containers.TREE_RULES
+
+
+cdef inline bint is_column(value) except -1:
+    return tag_of(RULES, value) == COLUMN
+
+
+cdef bint describe_slots(column, Leaf* slots) except -1:
+    return read_array(slots_of(column), slots) and slots.ndim <= MAX_DIMS
+
+
+cdef inline PyObject** items_of(cnp.ndarray cells) noexcept:
+    return <PyObject**>cnp.PyArray_DATA(cells)
+
+
+cdef inline int64_t slot_at(Leaf* slots, Selection selection, size_t number) noexcept:
+    return (<int64_t*>(slots.data + selection.rows[number] * selection.row_stride))[0]
+
+
+cdef inline void put(PyObject** cell, PyObject* value) noexcept:
+    cdef PyObject* old = cell[0]
+    Py_INCREF(<object>value)
+    cell[0] = value
+    Py_XDECREF(old)
+
+
+cdef cnp.ndarray new_cells(cnp.npy_intp count):
+    return cnp.PyArray_SimpleNew(1, &count, cnp.NPY_OBJECT)
+
+
+cdef bint has_rows_of(Call call, Leaf* slots, int rank, Leaf* leaf) except -1:
+    """Whether all data has the Column's rows, and the same first `rank` dimensions as `leaf`."""
+    cdef Leaf other
+    cdef bint is_first = True
+    for value in <list>call.leaves[0]:
+        if tag_of(RULES, value) != call.binding.data_tag:
+            continue
+        if not locate(value, &other) or other.ndim < max(rank, slots.ndim):
+            return False
+        if is_first:
+            leaf[0], is_first = other, False
+        if not same_shape(other.shape, slots.shape, slots.ndim):
+            return False
+        if not same_shape(other.shape, leaf.shape, rank):
+            return False
+    return not is_first
+
+
+cdef bint columns_have_rank(Call call, int rank) except -1:
+    """Whether each Column covers just these first dimensions of all the data."""
+    cdef Leaf slots, leaf
+    for position in call.labels:
+        label = (<list>call.leaves[0])[position]
+        if is_column(label) and not (
+            describe_slots(label, &slots)
+            and slots.ndim == rank
+            and has_rows_of(call, &slots, rank, &leaf)
+        ):
+            return False
+    return not call.irregular
+
+
+cdef cnp.ndarray slots_view(cnp.ndarray slots, Geometry* view):
+    cdef cnp.npy_intp strides[MAX_DIMS]
+    cdef int dim
+    for dim in range(view.ndim):
+        strides[dim] = view.strides[dim] * sizeof(int64_t)
+    cdef cnp.ndarray result = PyArray_New(
+        cnp.ndarray,
+        view.ndim,
+        <cnp.npy_intp*>view.shape,
+        cnp.NPY_INT64,
+        strides,
+        <int64_t*>cnp.PyArray_DATA(slots) + view.offset,
+        0,
+        cnp.NPY_ARRAY_WRITEABLE,
+        NULL,
+    )
+    cnp.set_array_base(result, slots)
+    return result
+
+
+cdef object column_view(column, Geometry* view):
+    """The rows that `view` shows of its slots; the value itself if that is one row."""
+    cdef cnp.ndarray slots = slots_of(column)
+    if view.ndim > 0:
+        return view_column(column, slots_view(slots, view), False)
+    cdef int64_t slot = (<int64_t*>cnp.PyArray_DATA(slots))[view.offset]
+    return <object>items_of(cells_of_column(column))[slot]
+
+
+cdef object with_row_major_slots(column, Geometry* view):
+    cdef cnp.ndarray slots = cnp.PyArray_NewCopy(slots_view(slots_of(column), view), cnp.NPY_CORDER)
+    return view_column(column, slots, cnp.PyArray_SIZE(slots) > cnp.PyArray_SIZE(slots_of(column)))
+
+
+cdef int copy_columns(Call call) except -1:
+    for position in call.labels:
+        if is_column(call.results[position]):
+            call.results[position] = copy_column(call.results[position])
+    call.has_columns = False
+    return 0
+
+
+cdef int gather_columns(Call call, Selection selection) except -1:
+    """For Columns that have the rank of the selection."""
+    cdef Leaf slots
+    cdef size_t i, count = selection.rows.size()
+    cdef PyObject** source
+    cdef PyObject** out
+    for position in call.labels:
+        column = call.results[position]
+        if is_column(column) and not (describe_slots(column, &slots) and selection.fit(&slots)):
+            return 0
+    for position in call.labels:
+        column = call.results[position]
+        if not is_column(column):
+            continue
+        describe_slots(column, &slots)
+        selection.fit(&slots)
+        cells, stored = new_cells(count), cells_of_column(column)
+        source, out = items_of(stored), items_of(cells)
+        for i in range(count):  # apart from the counting, so that the cache misses overlap
+            Py_XDECREF(out[i])
+            out[i] = source[slot_at(&slots, selection, i)]
+            prefetch(<char*>out[i])
+        for i in range(count):
+            Py_INCREF(<object>out[i])
+        call.results[position] = owning(blank_like(column), cells, selection.ndim, selection.shape)
+    call.has_columns = False
+    return 0
+
+
+cdef int64_t rows_joined(Call call, Py_ssize_t position, bint stacking) except -1:
+    """The length of the joined Column; 0 unless it has one dimension."""
+    cdef Leaf slots
+    cdef int64_t count = 0
+    for leaves in call.leaves:
+        label = (<list>leaves)[position]
+        if stacking and type(label) is str:
+            count += 1
+        elif stacking or not is_column(label):
+            return 0
+        elif describe_slots(label, &slots) and slots.ndim == 1:
+            count += slots.numel
+        else:
+            return 0
+    return count
+
+
+cdef bint all_none(Call call, Py_ssize_t position) except -1:
+    for leaves in call.leaves:
+        if (<list>leaves)[position] is not None:
+            return False
+    return True
+
+
+cdef int join_columns(Call call, bint stacking) except -1:
+    """Along the first dimension: a stack of strings, or a cat of Columns."""
+    cdef Leaf slots
+    cdef int64_t count, i
+    cdef PyObject** out
+    for position in call.labels:
+        if not all_none(call, position) and not rows_joined(call, position, stacking):
+            return 0
+    for position in call.labels:
+        count = rows_joined(call, position, stacking)
+        if count == 0:
+            continue
+        cells = new_cells(count)
+        out = items_of(cells)
+        for leaves in call.leaves:
+            label = (<list>leaves)[position]
+            if stacking:
+                put(out, <PyObject*>label)
+                out += 1
+                continue
+            describe_slots(label, &slots)
+            source = items_of(cells_of_column(label))
+            for i in range(slots.numel):
+                put(out + i, source[(<int64_t*>(slots.data + i * slots.strides[0]))[0]])
+            out += slots.numel
+        column = object.__new__(call.op.library.column)
+        call.results[position] = owning(column, cells, 1, &count)
+    call.labels = ()
+    return 0
+
+
+cdef bint pass_columns_on(Call call) except -1:
+    """After an elementwise call."""
+    cdef Leaf before, after
+    cdef size_t i, aliased = 0, fresh = 0
+    cdef list inputs = call.leaves[0]
+    for i in range(call.pending.size()):
+        leaf, result = inputs[i], call.results[i]
+        if tag_of(RULES, leaf) != call.binding.data_tag:
+            if leaf is not result:
+                return False
+        elif leaf is result and not call.has_packed_results:
+            aliased += 1
+        elif not locate(leaf, &before) or not locate(result, &after):
+            return False
+        elif before.ndim != after.ndim or not same_shape(before.shape, after.shape, after.ndim):
+            return False
+        elif after.origin == FROM_PACK:
+            fresh += 1
+        elif storage_of(result) == NULL:
+            return False
+        else:
+            aliased += storage_of(leaf) == storage_of(result)
+            fresh += storage_of(leaf) != storage_of(result)
+    if not aliased:
+        copy_columns(call)
+    return not (aliased and fresh)
+
+
+def pass_on(Call call not None):
+    return pass_columns_on(call)
+
+
+@cython.final
+cdef class CellWrites:
+    cdef int commit(self) except -1:
+        """The old values go into `values`, so that freeing one runs no code in mid-write."""
+        cdef Leaf slots
+        cdef size_t i
+        cdef PyObject** cell
+        cdef PyObject* old
+        cdef list values
+        for column in self.columns:
+            writable_cells(column)  # may run out of memory, so before any write
+        for column, values in zip(self.columns, self.values):
+            describe_slots(column, &slots)
+            self.selection.fit(&slots)
+            cells = writable_cells(column)
+            for i in range(self.selection.rows.size()):
+                cell = items_of(cells) + slot_at(&slots, self.selection, i)
+                old, cell[0] = cell[0], PyList_GET_ITEM(values, i)
+                PyList_SET_ITEM(values, i, <object>old)
+        return 0
+
+
+cdef list values_for(value, Selection selection):
+    cdef Leaf slots
+    cdef int64_t i
+    if type(value) is str or value is None:
+        return [value] * <Py_ssize_t>selection.rows.size()
+    if not is_column(value) or not describe_slots(value, &slots) or not slots.dense:
+        return None
+    if slots.ndim != selection.ndim or not same_shape(slots.shape, selection.shape, slots.ndim):
+        return None
+    cells = cells_of_column(value)
+    return [<object>items_of(cells)[(<int64_t*>slots.data)[i]] for i in range(slots.numel)]
+
+
+cdef CellWrites plan_cell_writes(Call call, Selection selection):
+    """For a write whose data is all planned."""
+    cdef CellWrites plan = CellWrites.__new__(CellWrites)
+    cdef Leaf slots
+    plan.selection, plan.columns, plan.values = selection, [], []
+    for position in call.labels:
+        label, value = (<list>call.leaves[0])[position], (<list>call.leaves[1])[position]
+        if not is_column(label):
+            if label is value or (type(label) is type(value) is str and label == value):
+                continue
+            return None
+        if label is value or not is_freely_writable(label) or not describe_slots(label, &slots):
+            return None
+        if slots.ndim != selection.depth:
+            return None
+        if not same_shape(slots.shape, selection.lengths, slots.ndim):
+            return None
+        values = values_for(value, selection) if selection.fit(&slots) else None
+        if values is None:
+            return None
+        plan.columns.append(label)
+        plan.values.append(values)
+    return plan

@@ -1,0 +1,1 @@
+cdef object to_tensors(data, family, to_leaf)

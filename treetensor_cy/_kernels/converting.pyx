@@ -1,0 +1,89 @@
+"""The commonest cases of the conversion rule, which `_leaves/convert.py` has in full."""
+
+from libc.string cimport memcpy
+
+from treetensor_cy._kernels cimport loops
+from treetensor_cy._kernels.descriptor cimport FLOAT64, FROM_NUMBER, DType, Leaf
+from treetensor_cy._kernels.leaf cimport (
+    default_float,
+    describe,
+    copy_of,
+    is_plain_type,
+    is_small_block,
+    new_tensor,
+    read_array,
+    read_number,
+    tensor_over,
+)
+from treetensor_cy._kernels.torch_state cimport Mode, read_mode
+from treetensor_cy._walk.call cimport Binding, Call, bind_call, recycle
+from treetensor_cy._walk.lists cimport replace
+from treetensor_cy._walk.tags cimport TENSOR, Rules
+
+from treetensor_cy._walk import containers, errors
+
+
+cdef Rules RULES = containers.TREE_RULES
+
+
+cdef object tensor_of_number(Leaf* number):
+    cdef char* data
+    cdef DType dtype = number.dtype
+    if number.origin == FROM_NUMBER and dtype == FLOAT64:
+        dtype = default_float()
+    if not loops.can_cast(number.dtype, dtype):
+        return None
+    tensor = new_tensor(dtype, 0, NULL, &data)
+    if dtype == number.dtype:
+        memcpy(data, number.data, number.itemsize)
+    else:
+        loops.cast(data, dtype, number.data, number.dtype, 1)
+    return tensor
+
+
+cdef object to_tensors(data, family, to_leaf):
+    """New nodes over tensors. `to_leaf` takes whatever is not an array or a number."""
+    cdef Call call = bind_call((data,), None, Binding(TENSOR, False, False), RULES)
+    cdef Mode mode
+    cdef Leaf leaf
+    cdef Py_ssize_t i
+    cdef bint is_fast = call.irregular and read_mode(&mode)
+    for i in range(len(call.results) if call.irregular else 0):
+        value, tensor = call.results[i], None
+        if not call.pending[i] or is_plain_type(value):
+            continue
+        if is_fast and read_array(value, &leaf):
+            tensor = tensor_over(value, &leaf)
+        elif is_fast and read_number(value, &leaf):
+            tensor = tensor_of_number(&leaf)
+        try:
+            tensor = to_leaf(value) if tensor is None else tensor
+        except Exception as error:
+            errors.add_path(error, call.structure.path(i))
+            raise
+        replace(call.results, i, <void*>tensor)
+    tree = call.structure.build(call.results, family)
+    recycle(call)
+    return tree
+
+
+def copy_tree(data, family):
+    """New nodes over detached copies, if every leaf is a small plain tensor; else None."""
+    cdef Call call = bind_call((data,), None, Binding(TENSOR, False, False), RULES)
+    cdef Leaf leaf
+    cdef Mode mode
+    cdef Py_ssize_t i
+    if not read_mode(&mode):
+        return None
+    mode.grad = False
+    for i in range(len(call.results)):
+        if not describe(call.results[i], &leaf, &mode) or not is_small_block(&leaf):
+            return None
+        call.settle(i, copy_of(&leaf))
+    tree = call.structure.build(call.results, family)
+    recycle(call)
+    return tree
+
+
+def convert_tree(data, family, to_leaf):
+    return to_tensors(data, family, to_leaf)

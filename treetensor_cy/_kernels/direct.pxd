@@ -1,0 +1,54 @@
+from libc.stdint cimport int64_t
+
+from treetensor_cy._kernels.descriptor cimport DType, Leaf
+from treetensor_cy._kernels.loops cimport Ufunc
+from treetensor_cy._kernels.torch_state cimport Mode
+from treetensor_cy._walk.call cimport Call
+
+
+cdef enum Form:
+    UFUNC    # of one or two operands
+    CLAMP    # (values, low, high), where a bound may be missing
+    EXTREME  # the larger or the smaller of two tensors
+    SELECT   # (mask, yes, no)
+    COPY     # (shape and dtype, values): a cast, a fill or `copy_`
+
+
+cdef struct Argument:
+    Py_ssize_t operand  # which tree it is; -1 if it is `fixed`, and -2 if it is missing
+    bint is_leading
+    Leaf fixed
+
+
+cdef struct Task:
+    # The work at one position.
+    Leaf inputs[3]
+    int lead       # the input that has the result's shape
+    DType dtype    # in which it computes
+    DType result
+    bint is_flat   # all inputs have the lead's strides, which are not row-major, or are scalars
+
+
+cdef struct Job:
+    Argument arguments[3]
+    bint in_place
+    DType cast_to
+
+
+cdef class Loop:
+    cdef str name
+    cdef Form form
+    cdef Ufunc ufunc
+    cdef int arity   # inputs of the loop
+    cdef int wanted  # parameters of the operation
+    cdef bint is_largest, keeps_dtype, fills
+    cdef tuple order, constants, keywords
+
+    cdef bint number_arguments(self, Call call, Py_ssize_t* numbers) except -1
+    cdef bint read_arguments(self, Call call, Job* job, Mode* mode) except -1
+    cdef bint plan(self, Call call, size_t position, Job* job, Task* task, Mode* mode) except -1
+    cdef bint choose_dtypes(self, Job* job, Task* task) except -1
+    cdef bint accepts(self, Job* job, Leaf* inputs, DType dtype) noexcept
+    cdef bint compute(self, Job* job, Task* task, char* out) noexcept
+    cdef int run(self, Call call, Mode* mode, DType cast_to) except -1
+    cdef bint run_in_place(self, Call call, Mode* mode) except -1

@@ -1,0 +1,172 @@
+"""Copying chosen rows: indexing, `index_select` and `repeat_interleave`."""
+
+cimport cython
+from libc.stdint cimport int64_t
+from libc.string cimport memcpy
+
+from treetensor_cy._kernels.columns cimport columns_have_rank, gather_columns
+from treetensor_cy._kernels.copying cimport copy_bytes, prefetch
+from treetensor_cy._kernels.descriptor cimport (
+    FROM_TENSOR,
+    INT64,
+    MAX_DIMS,
+    UINT16,
+    UINT64,
+    Leaf,
+)
+from treetensor_cy._kernels.kernel cimport Kernel
+from treetensor_cy._kernels.leaf cimport (
+    describe,
+    is_better_threaded,
+    is_plain_type,
+    new_array,
+    new_tensor,
+    read_array,
+)
+from treetensor_cy._kernels.selection cimport Selection, select_repeats, select_rows
+from treetensor_cy._kernels.torch_state cimport Mode
+from treetensor_cy._kernels.views cimport index_views, is_basic_index
+from treetensor_cy._walk.call cimport Call
+from treetensor_cy._walk.tags cimport ARRAY
+
+
+cdef enum:
+    # Rows of a leaf this large may well not be in the cache, so they are asked for in advance.
+    MIN_PREFETCHED_BYTES = 1 << 16
+    MAX_PREFETCHED_ROW = 1024
+    ROWS_AHEAD = 24
+
+
+cdef inline void copy_rows(char* out, Leaf* leaf, Selection selection, int64_t size) noexcept:
+    cdef int64_t* rows = selection.rows.data()
+    cdef int64_t stride = selection.row_stride, count = selection.rows.size(), i, line
+    cdef char* source = leaf.data
+    if leaf.numel * leaf.itemsize < MIN_PREFETCHED_BYTES or size > MAX_PREFETCHED_ROW:
+        for i in range(count):
+            copy_bytes(out + i * size, source + rows[i] * stride, size)
+        return
+    cdef int64_t lead = min(<int64_t>ROWS_AHEAD, count)
+    cdef char* ahead
+    for i in range(-lead, count):
+        if i + lead < count:
+            ahead = source + rows[i + lead] * stride
+            for line in range((size + 62) // 64):
+                prefetch(ahead + line * 64)
+            prefetch(ahead + size - 1)
+        if i >= 0:
+            copy_bytes(out + i * size, source + rows[i] * stride, size)
+
+
+cdef object gather_leaf(Leaf* leaf, Selection selection, bint as_array):
+    cdef int64_t shape[MAX_DIMS]
+    cdef int64_t size = selection.row_numel * leaf.itemsize
+    cdef int ndim = selection.ndim + leaf.ndim - selection.depth, dim
+    for dim in range(ndim):
+        is_row = dim < selection.ndim
+        shape[dim] = selection.shape[dim] if is_row else leaf.shape[dim - ndim + leaf.ndim]
+    cdef char* out
+    if as_array:
+        result = new_array(leaf.dtype, ndim, shape, &out)
+    else:
+        result = new_tensor(leaf.dtype, ndim, shape, &out)
+    # The constant sizes give scalar fields, the commonest, a loop without a branch.
+    if size == 4:
+        copy_rows(out, leaf, selection, 4)
+    elif size == 8:
+        copy_rows(out, leaf, selection, 8)
+    elif size == 1:
+        copy_rows(out, leaf, selection, 1)
+    else:
+        copy_rows(out, leaf, selection, size)
+    return result
+
+
+cdef bint suits_index_select(Leaf* leaf, Selection selection) except -1:
+    if leaf.origin != FROM_TENSOR or UINT16 <= leaf.dtype <= UINT64:
+        return False
+    cdef double size = <double>selection.row_numel * leaf.itemsize * selection.rows.size()
+    return selection.depth == selection.ndim == 1 and is_better_threaded(size)
+
+
+cdef object index_select(tensor, Selection selection):
+    cdef char* data
+    rows = new_tensor(INT64, 1, selection.shape, &data)
+    memcpy(data, selection.rows.data(), selection.rows.size() * sizeof(int64_t))
+    return tensor.index_select(0, rows)
+
+
+cdef int gather(Call call, Selection selection, Mode* mode) except -1:
+    cdef Leaf leaf
+    cdef size_t i
+    cdef list leaves = call.leaves[0]
+    cdef bint as_array = call.binding.data_tag == ARRAY
+    if selection is None or len(call.operands) > 1 or call.places[0].argument != 0:
+        return 0
+    for i in range(call.pending.size()):
+        if not call.pending[i]:
+            continue
+        tensor = leaves[i]
+        if not (read_array(tensor, &leaf) if as_array else describe(tensor, &leaf, mode)):
+            continue
+        if not selection.fit(&leaf) or not selection.has_dense_rows or selection.ndim == 0:
+            continue
+        if selection.row_stride < selection.row_numel * leaf.itemsize:
+            continue  # torch would give other strides
+        if suits_index_select(&leaf, selection):
+            call.settle(i, index_select(tensor, selection))
+        else:
+            call.settle(i, gather_leaf(&leaf, selection, as_array))
+    if call.has_columns and not call.has_pending() and columns_have_rank(call, selection.depth):
+        gather_columns(call, selection)
+    return 0
+
+
+@cython.final
+cdef class Index(Kernel):
+    """`tree[index]`: views for integers and slices, else copies."""
+
+    def __init__(self):
+        self.reads_packs = True
+
+    cdef int run(self, Call call, family, Mode* mode) except -1:
+        index = call.values[1]
+        if not is_basic_index(index):
+            return gather(call, select_rows(index, mode, False), mode)
+        call.is_vouched_for = True
+        return index_views(call, index, mode)
+
+
+cdef bint is_along_rows(Call call, dim) except -1:
+    return type(dim) is int and dim == 0 and len(call.values) == 3
+
+
+@cython.final
+cdef class IndexSelect(Kernel):
+    def __init__(self):
+        self.reads_packs = True
+
+    cdef int run(self, Call call, family, Mode* mode) except -1:
+        cdef Leaf leaf
+        if len(call.values) != 3 or call.keywords not in (None, ("index",), ("dim", "index")):
+            return 0
+        index = call.values[2]
+        if not is_along_rows(call, call.values[1]) or not describe(index, &leaf, mode):
+            return 0
+        cdef Selection selection = select_rows(index, mode, False) if leaf.ndim == 1 else None
+        if selection is not None:
+            selection.is_index = False
+        return gather(call, selection, mode)
+
+
+@cython.final
+cdef class RepeatInterleave(Kernel):
+    def __init__(self):
+        self.reads_packs = True
+
+    cdef int run(self, Call call, family, Mode* mode) except -1:
+        if len(call.values) != 3 or call.keywords not in (None, ("dim",), ("repeats", "dim")):
+            return 0
+        repeats = call.values[1]
+        if is_along_rows(call, call.values[2]) and (type(repeats) is int or is_plain_type(repeats)):
+            gather(call, select_repeats(repeats, mode), mode)
+        return 0

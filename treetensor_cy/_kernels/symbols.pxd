@@ -1,0 +1,31 @@
+from libc.stdint cimport int64_t
+
+
+cdef struct Sizes:  # c10::ArrayRef
+    int64_t* data
+    size_t length
+
+
+cdef struct Offset:  # std::optional<c10::SymInt>
+    int64_t value
+    int64_t is_given
+
+
+cdef struct Returned:
+    # An at::Tensor is one pointer, returned through memory. So is a C struct of this size.
+    void* impl
+    void* unused[3]
+
+
+cdef struct Symbols:
+    # A tensor argument is the address of the pointer inside its Python object.
+    # `wrap` takes a tensor over; the others are NULL unless it is there.
+    object (*wrap)(void*)
+    Returned (*empty)(Sizes, Sizes, char, char) except +
+    Returned (*as_strided)(void*, Sizes, Sizes, Offset*) except +
+    Returned (*detach)(void*) except +
+    void (*bump_version)(void*) except +
+
+
+cdef int find_symbols(Symbols* symbols) except -1
+cdef bint has_default_dispatch_keys() except -1

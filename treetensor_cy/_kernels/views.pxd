@@ -1,0 +1,6 @@
+from treetensor_cy._kernels.torch_state cimport Mode
+from treetensor_cy._walk.call cimport Call
+
+
+cdef bint is_basic_index(index) except -1
+cdef int index_views(Call call, index, Mode* mode) except -1

@@ -1,0 +1,6 @@
+from .kernel import Kernel
+
+class View(Kernel):
+    def __init__(self, name: str) -> None: ...
+
+class Detach(Kernel): ...

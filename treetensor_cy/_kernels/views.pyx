@@ -1,0 +1,447 @@
+"""Views, made by torch's `as_strided` from a geometry that is worked out here.
+
+They are torch's own views, without the cost of its Python bindings. A Column's slots get the same
+geometry as the tensors beside them.
+"""
+
+cimport cython
+from libc.stdint cimport int64_t
+
+from treetensor_cy._kernels.cells cimport showing_less
+from treetensor_cy._kernels.columns cimport (
+    column_view,
+    describe_slots,
+    has_rows_of,
+    with_row_major_slots,
+)
+from treetensor_cy._kernels.descriptor cimport FROM_TENSOR, MAX_DIMS, Leaf
+from treetensor_cy._kernels.geometry cimport (
+    Geometry,
+    make_row_major,
+    narrow,
+    numel_of,
+    remove_dim,
+    select,
+    start_from,
+    unsqueeze,
+)
+from treetensor_cy._kernels.kernel cimport Kernel
+from treetensor_cy._kernels.leaf cimport can_make_views, describe, detached, locate, new_view
+from treetensor_cy._kernels.selection cimport read_slice
+from treetensor_cy._walk.lists cimport replace
+from treetensor_cy._walk.tags cimport COLUMN, TENSOR, Rules, tag_of
+
+import torch
+
+from treetensor_cy._walk import containers
+
+
+cdef Rules RULES = containers.TREE_RULES
+
+cdef enum Change:
+    INDEX
+    UNSQUEEZE
+    FLATTEN
+    RESHAPE
+    UNBIND
+    SPLIT
+    CHUNK
+
+
+cdef struct Request:
+    Change change
+    int count                    # of `numbers`
+    int64_t numbers[MAX_DIMS]    # the call's integer arguments
+    int64_t piece                # which output
+    # Set by `apply`: the dimensions from `first` up to `stop` changed.
+    int first
+    int stop
+
+
+cdef bint is_basic_index(index) except -1:
+    if type(index) is not tuple:
+        return type(index) is int or type(index) is slice or index is None or index is Ellipsis
+    for part in <tuple>index:
+        if type(part) is tuple or not is_basic_index(part):
+            return False
+    return True
+
+
+cdef inline bint is_small_int(value) except -1:
+    return type(value) is int and -(1 << 40) < value < 1 << 40
+
+
+cdef bint apply_part(part, Geometry* view, int* dim, int* source, Request* request) except -1:
+    """`dim` counts the result's dimensions, and `source` the leaf's."""
+    cdef int64_t start, step, count
+    if type(part) is slice:
+        if dim[0] >= view.ndim or not read_slice(part, view.shape[dim[0]], &start, &step, &count):
+            return False
+        narrow(view, dim[0], start, count, step)
+        dim[0] += 1
+        if (<slice>part).start is (<slice>part).stop is (<slice>part).step is None:
+            source[0] += 1
+            return True
+    elif part is None:
+        if not unsqueeze(view, dim[0]):
+            return False
+        dim[0] += 1
+    elif not is_small_int(part) or not select(view, dim[0], part):
+        return False
+    request.first, request.stop = min(request.first, source[0]), source[0] + 1
+    source[0] += part is not None
+    return True
+
+
+cdef bint apply_index(index, Geometry* view, Request* request) except -1:
+    cdef int dim = 0, source = 0, skipped
+    request.first, request.stop = MAX_DIMS, 0
+    if type(index) is not tuple:
+        return index is Ellipsis or apply_part(index, view, &dim, &source, request)
+    skipped = view.ndim
+    for part in <tuple>index:
+        skipped -= part is not None and part is not Ellipsis
+    for part in <tuple>index:
+        if part is not Ellipsis:
+            if not apply_part(part, view, &dim, &source, request):
+                return False
+        elif skipped < 0:
+            return False
+        else:
+            dim, source, skipped = dim + skipped, source + skipped, -1
+    return True
+
+
+cdef inline int wrapped(int64_t dim, int ndim) noexcept:
+    """-1 if it is out of range."""
+    return -1 if not -ndim <= dim < ndim else dim + ndim if dim < 0 else dim
+
+
+cdef bint reshape(Geometry* view, Request* request) noexcept:
+    cdef int64_t numel = numel_of(view, 0), known = 1
+    cdef int dim, unknown = -1
+    for dim in range(request.count):
+        if request.numbers[dim] == -1 and unknown < 0:
+            unknown = dim
+        elif not 0 < request.numbers[dim] <= numel // known:
+            return False
+        else:
+            known *= request.numbers[dim]
+        view.shape[dim] = request.numbers[dim]
+    if unknown >= 0:
+        view.shape[unknown] = numel // known
+    view.ndim = request.count
+    return numel_of(view, 0) == numel
+
+
+cdef int64_t piece_size(Request* request, int64_t length) noexcept:
+    cdef int64_t given = request.numbers[0]
+    if request.change == CHUNK:
+        return (length - 1) // given + 1
+    return given if request.change == SPLIT else 1
+
+
+cdef inline int split_dim(Request* request, int ndim) noexcept:
+    cdef int at = request.change != UNBIND
+    return wrapped(request.numbers[at] if request.count > at else 0, ndim)
+
+
+cdef bint apply(Request* request, index, Geometry* view, bint is_dense) except -1:
+    cdef int64_t size, start
+    cdef int dim, last
+    if request.change == INDEX:
+        return apply_index(index, view, request)
+    if request.change == RESHAPE:
+        request.first, request.stop = 0, MAX_DIMS + 1
+        if not is_dense or not reshape(view, request):
+            return False
+        make_row_major(view)
+        return True
+    if request.change == UNSQUEEZE:
+        dim = last = wrapped(request.numbers[0], view.ndim + 1)
+        if dim < 0 or not unsqueeze(view, dim):
+            return False
+    elif request.change == FLATTEN:
+        dim = wrapped(request.numbers[0] if request.count > 0 else 0, view.ndim)
+        last = wrapped(request.numbers[1] if request.count > 1 else -1, view.ndim)
+        if not is_dense or not 0 <= dim < last:
+            return False
+        for _ in range(dim, last):
+            view.shape[dim] *= view.shape[dim + 1]
+            remove_dim(view, dim + 1)
+        make_row_major(view)
+    else:
+        dim = last = split_dim(request, view.ndim)
+        size = piece_size(request, view.shape[dim])
+        if request.change == UNBIND:
+            select(view, dim, request.piece)
+        else:
+            start = request.piece * size
+            narrow(view, dim, start, min(size, view.shape[dim] - start), 1)
+    request.first, request.stop = dim, last + 1
+    return True
+
+
+cdef inline bint is_viewable(tensor, Leaf* leaf, Mode* mode) except -1:
+    return describe(tensor, leaf, mode) and leaf.origin == FROM_TENSOR and leaf.ndim <= MAX_DIMS
+
+
+cdef struct Outcome:
+    # What all the data leaves have in common; `first` is -1 if they differ.
+    int first
+    int stop
+    bint shows_less  # some view has fewer elements than its leaf
+
+
+cdef bint view_all(
+    Call call, Request* request, index, list out, Outcome* outcome, Mode* mode
+) except -1:
+    """Puts a view in `out` at each pending position that allows it. True if all do."""
+    cdef Leaf leaf
+    cdef Geometry view
+    cdef size_t i
+    cdef list leaves = call.leaves[0]
+    cdef bint is_complete = True, is_first = True
+    outcome[0] = Outcome(-1, 0, False)
+    for i in range(call.pending.size()):
+        if not call.pending[i]:
+            continue
+        tensor = leaves[i]
+        if is_viewable(tensor, &leaf, mode):
+            start_from(&view, &leaf)
+            if apply(request, index, &view, leaf.dense):
+                result = new_view(tensor, &view)
+                replace(out, i, <void*>result)
+                if is_first:
+                    outcome.first, outcome.stop, is_first = request.first, request.stop, False
+                elif request.first != outcome.first:
+                    outcome.first = -1
+                outcome.stop = outcome.stop if request.stop == outcome.stop else MAX_DIMS + 1
+                outcome.shows_less |= numel_of(&view, 0) < leaf.numel
+                continue
+        is_complete = False
+    return is_complete
+
+
+cdef object view_column(Call call, column, Request* request, index, Outcome* outcome):
+    """The Column of the views in `call.results`; NotImplemented if Python has to find it."""
+    cdef Leaf slots, leaf
+    cdef Geometry view
+    cdef int dim
+    if outcome.first < 0 or not describe_slots(column, &slots):
+        return NotImplemented
+    if outcome.first >= slots.ndim:
+        return showing_less(column) if outcome.shows_less else column
+    start_from(&view, &slots)
+    if request.change == RESHAPE:
+        return reshape_column(call, column, &slots)
+    if request.change == FLATTEN and outcome.stop <= MAX_DIMS:
+        # It may reach beyond the Column, whose values then repeat.
+        if not has_rows_of(call, &slots, outcome.stop, &leaf):
+            return NotImplemented
+        for dim in range(slots.ndim, outcome.stop):
+            view.shape[dim], view.strides[dim] = leaf.shape[dim], 0
+        view.ndim = max(view.ndim, outcome.stop)
+        if view.ndim > slots.ndim or not slots.dense:
+            column = with_row_major_slots(column, &view)
+            view.offset = 0
+    elif outcome.stop > slots.ndim or not has_rows_of(call, &slots, slots.ndim, &leaf):
+        return NotImplemented
+    if has_negative(request) or (request.change == INDEX and has_ellipsis(index)):
+        return NotImplemented
+    if request.change == INDEX and type(index) is tuple:
+        index = index[: count_parts(index, outcome.stop)]
+    return column_view(column, &view) if apply(request, index, &view, True) else NotImplemented
+
+
+cdef Py_ssize_t count_parts(tuple index, int dims) except -1:
+    """How many of the parts it takes to cover these dimensions."""
+    cdef Py_ssize_t count = 0
+    while count < len(index) and dims > 0:
+        dims -= index[count] is not None
+        count += 1
+    return count
+
+
+cdef inline bint has_ellipsis(index) except -1:
+    return type(index) is tuple and any([part is Ellipsis for part in <tuple>index])
+
+
+cdef bint has_negative(Request* request) noexcept:
+    """A dim that is counted from the end means another in the slots than in the leaf."""
+    cdef int k
+    for k in range(request.count):
+        if request.numbers[k] < 0:
+            return True
+    return request.change == FLATTEN and request.count < 2
+
+
+cdef object reshape_column(Call call, column, Leaf* slots):
+    """Only where the rows fill the first dimensions exactly, with none of length 1 near."""
+    cdef Leaf leaf
+    cdef Geometry view
+    cdef size_t i
+    cdef int64_t count = 1
+    cdef int dim
+    if not slots.dense or not has_rows_of(call, slots, slots.ndim, &leaf):
+        return NotImplemented
+    view.ndim, view.offset = 0, 0
+    for i in range(call.pending.size()):
+        if not call.pending[i] or not locate(call.results[i], &leaf):
+            continue
+        while count < slots.numel and view.ndim < leaf.ndim:
+            view.shape[view.ndim] = leaf.shape[view.ndim]
+            count *= leaf.shape[view.ndim]
+            view.ndim += 1
+        if count != slots.numel or count == 1 or leaf.ndim < view.ndim:
+            return NotImplemented
+        for dim in range(min(view.ndim + 1, leaf.ndim)):
+            if leaf.shape[dim] == 1 or (dim < view.ndim and leaf.shape[dim] != view.shape[dim]):
+                return NotImplemented
+    make_row_major(&view)
+    return column_view(column, &view)
+
+
+cdef bint view_columns(Call call, Request* request, index, list out, Outcome* outcome) except -1:
+    """All of them, or none."""
+    cdef list found = []
+    for position in call.labels:
+        label = (<list>call.leaves[0])[position]
+        if tag_of(RULES, label) == COLUMN:
+            label = view_column(call, label, request, index, outcome)
+            if label is NotImplemented:
+                return False
+        found.append(label)
+    for position, label in zip(call.labels, found):
+        out[position] = label
+    return True
+
+
+cdef inline bint is_plain_call(Call call) except -1:
+    is_alone = len(call.operands) == 1 and call.places[0].argument == 0
+    return is_alone and call.binding.data_tag == TENSOR and can_make_views()
+
+
+cdef int make_views(Call call, Request* request, index, Mode* mode) except -1:
+    cdef Outcome outcome
+    cdef size_t i
+    if not is_plain_call(call):
+        return 0
+    call.open()
+    if view_all(call, request, index, call.results, &outcome, mode) and call.has_columns:
+        call.has_columns = not view_columns(call, request, index, call.results, &outcome)
+    for i in range(call.pending.size()):
+        call.pending[i] &= call.results[i] is (<list>call.leaves[0])[i]
+    return 0
+
+
+cdef int index_views(Call call, index, Mode* mode) except -1:
+    cdef Request request
+    request.change, request.count = INDEX, 0
+    return make_views(call, &request, index, mode)
+
+
+cdef bint read_numbers(Call call, Request* request, tuple keywords) except -1:
+    """The arguments after the tree, all integers. `keywords` names them in order."""
+    cdef Py_ssize_t k, count = len(call.values) - 1
+    values = call.values
+    if call.keywords is not None and (
+        count > len(keywords) or call.keywords != keywords[count - len(call.keywords) : count]
+    ):
+        return False
+    if request.change == RESHAPE and count == 1 and type(values[1]) in (tuple, list, torch.Size):
+        values, count = [None, *values[1]], len(values[1])
+    elif request.change == RESHAPE and type(call.target) is not str:
+        return False
+    if count > (MAX_DIMS if request.change == RESHAPE else len(keywords)):
+        return False
+    request.count = count
+    for k in range(count):
+        if not is_small_int(values[k + 1]):
+            return False
+        request.numbers[k] = values[k + 1]
+    return count > 0 or request.change == FLATTEN or request.change == UNBIND
+
+
+CHANGES = {
+    "unsqueeze": (UNSQUEEZE, ("dim",)),
+    "flatten": (FLATTEN, ("start_dim", "end_dim")),
+    "reshape": (RESHAPE, ()),
+    "unbind": (UNBIND, ("dim",)),
+    "split": (SPLIT, (None, "dim")),
+    "chunk": (CHUNK, ("chunks", "dim")),
+}
+
+
+cdef class View(Kernel):
+    """One of `CHANGES`."""
+
+    cdef Change change
+    cdef tuple keywords
+
+    def __init__(self, str name):
+        self.change, self.keywords = CHANGES[name]
+
+    cdef int run(self, Call call, family, Mode* mode) except -1:
+        cdef Request request
+        request.change = self.change
+        if not read_numbers(call, &request, self.keywords):
+            return 0
+        if self.change < UNBIND:
+            return make_views(call, &request, None, mode)
+        if is_plain_call(call) and (self.change == UNBIND or request.numbers[0] > 0):
+            call.answer = split(call, &request, family, mode)
+        return 0
+
+
+cdef object split(Call call, Request* request, family, Mode* mode):
+    """A tree for each piece, if all leaves have the same length to split; else None."""
+    cdef Leaf leaf
+    cdef Outcome outcome = Outcome(-1, 0, False)
+    cdef int64_t length = 0, size, piece
+    cdef size_t i
+    cdef int dim
+    cdef list dims = []
+    for i in range(call.pending.size()):
+        if not call.pending[i]:
+            continue
+        if not is_viewable(call.results[i], &leaf, mode):
+            return None
+        dim = split_dim(request, leaf.ndim)
+        if dim < 0 or length not in (0, leaf.shape[dim]):
+            return None
+        outcome.first = dim if length == 0 or dim == outcome.first else -1
+        length = leaf.shape[dim]
+        dims.append((i, dim))
+    if length == 0:
+        return None
+    size = piece_size(request, length)
+    outcome.stop, outcome.shows_less = outcome.first + 1, size < length
+
+    # Torch makes many views of one tensor sooner than it makes them one by one.
+    cdef list trees = [], leaves = call.results[:], pieces
+    if request.change == UNBIND:
+        pieces = [(at, leaves[at].unbind(along)) for at, along in dims]
+    else:
+        sizes = [size] * (length // size) + [length % size] * (length % size > 0)
+        pieces = [(at, leaves[at].split_with_sizes(sizes, along)) for at, along in dims]
+    for piece in range((length - 1) // size + 1):
+        request.piece = piece
+        for at, views in pieces:
+            leaves[at] = (<tuple>views)[piece]
+        if call.has_columns and not view_columns(call, request, None, leaves, &outcome):
+            return None
+        trees.append(call.structure.build(leaves, family))
+    return tuple(trees)
+
+
+@cython.final
+cdef class Detach(Kernel):
+    cdef int run(self, Call call, family, Mode* mode) except -1:
+        cdef Leaf leaf
+        cdef size_t i
+        cdef Mode without_grad = Mode(False, mode.inference)
+        for i in range(call.pending.size() if len(call.values) == 1 and is_plain_call(call) else 0):
+            if describe(call.results[i], &leaf, &without_grad):
+                call.settle(i, detached(call.results[i]))
+        return 0
