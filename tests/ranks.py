@@ -24,7 +24,9 @@ def run_rank(rank, folder, scenarios):
         except BaseException:
             report = traceback.format_exc()
         (folder / f"{scenario.__name__}-{rank}").write_text(report)
-    dist.destroy_process_group()
+    dist.barrier()
+    # Gloo's threads may outlive the group, and abort a Python that is shutting down.
+    os._exit(0)
 
 
 def on_two_ranks(scenarios):

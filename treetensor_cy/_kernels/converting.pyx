@@ -18,6 +18,7 @@ from treetensor_cy._kernels.leaf cimport (
 from treetensor_cy._kernels.torch_state cimport Mode, read_mode
 from treetensor_cy._walk.call cimport Binding, Call, bind_call, recycle
 from treetensor_cy._walk.lists cimport replace
+from treetensor_cy._walk.structure cimport Structure, new_structure
 from treetensor_cy._walk.tags cimport TENSOR, Rules
 
 from treetensor_cy._walk import containers, errors
@@ -43,15 +44,18 @@ cdef object tensor_of_number(Leaf* number):
 
 cdef object to_tensors(data, family, to_leaf):
     """New nodes over tensors. `to_leaf` takes whatever is not an array or a number."""
-    cdef Call call = bind_call((data,), None, Binding(TENSOR, False, False), RULES)
+    cdef Structure structure = new_structure()
+    cdef list leaves = structure.read(data, RULES, None)
     cdef Mode mode
     cdef Leaf leaf
     cdef Py_ssize_t i
-    cdef bint is_fast = call.irregular and read_mode(&mode)
-    for i in range(len(call.results) if call.irregular else 0):
-        value, tensor = call.results[i], None
-        if not call.pending[i] or is_plain_type(value):
+    cdef int is_fast = -1  # not yet asked
+    for i in range(len(leaves)):
+        value, tensor = leaves[i], None
+        if is_plain_type(value) or type(value) is str:
             continue
+        if is_fast < 0:
+            is_fast = read_mode(&mode)
         if is_fast and read_array(value, &leaf):
             tensor = tensor_over(value, &leaf)
         elif is_fast and read_number(value, &leaf):
@@ -59,12 +63,10 @@ cdef object to_tensors(data, family, to_leaf):
         try:
             tensor = to_leaf(value) if tensor is None else tensor
         except Exception as error:
-            errors.add_path(error, call.structure.path(i))
+            errors.add_path(error, structure.path(i))
             raise
-        replace(call.results, i, <void*>tensor)
-    tree = call.structure.build(call.results, family)
-    recycle(call)
-    return tree
+        replace(leaves, i, <void*>tensor)
+    return structure.build(leaves, family)
 
 
 def copy_tree(data, family):

@@ -63,7 +63,9 @@ cdef list find_groups(Call call, Mode* mode, bint takes_tensor_scalar, bint any_
             if not describe_anywhere(value, &other, mode) or other.ndim != 0:
                 return []
             scalar_dtype = other.dtype
-        elif type(value) not in (int, float) and (k < TREE or isinstance(value, (list, tuple))):
+        elif k == TREE or type(value) is float or type(value) is int:
+            continue
+        elif k < TREE or isinstance(value, (list, tuple)):
             return []
 
     for i in range(call.pending.size()):
@@ -118,7 +120,7 @@ cdef class Foreach:
             # No such overload, or an error that the general path will raise with its path.
             return False
         if in_place:
-            outputs = [(<list>call.leaves[0])[i] for i in positions]
+            outputs = [(<list>call.leaves[0])[<Py_ssize_t>i] for i in positions]
             # Some of CUDA's kernels, such as zero_ and lerp_, bump no version.
             if not describe(outputs[0], &leaf, mode):
                 torch._C._increment_version(outputs)

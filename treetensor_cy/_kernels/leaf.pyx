@@ -335,12 +335,14 @@ cdef object new_view(tensor, Geometry* view):
     cdef Offset offset = Offset(impl_of(<PyObject*>tensor)[fields.offset] + view.offset, True)
     cdef Sizes shape = Sizes(&view.shape[0], view.ndim)
     cdef Sizes strides = Sizes(&view.strides[0], view.ndim)
-    cdef Returned made = symbols.as_strided(as_argument(tensor), shape, strides, &offset)
+    cdef Returned made = symbols.as_strided(
+        symbols.view_keys, as_argument(tensor), shape, strides, &offset
+    )
     return symbols.wrap(&made)
 
 
 cdef object detached(tensor):
-    cdef Returned made = symbols.detach(as_argument(tensor))
+    cdef Returned made = symbols.detach(symbols.view_keys, as_argument(tensor))
     return symbols.wrap(&made)
 
 

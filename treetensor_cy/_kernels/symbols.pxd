@@ -1,4 +1,4 @@
-from libc.stdint cimport int64_t
+from libc.stdint cimport int64_t, uint64_t
 
 
 cdef struct Sizes:  # c10::ArrayRef
@@ -22,9 +22,12 @@ cdef struct Symbols:
     # `wrap` takes a tensor over; the others are NULL unless it is there.
     object (*wrap)(void*)
     Returned (*empty)(Sizes, Sizes, char, char) except +
-    Returned (*as_strided)(void*, Sizes, Sizes, Offset*) except +
-    Returned (*detach)(void*) except +
+    Returned (*as_strided)(uint64_t, void*, Sizes, Sizes, Offset*) except +
+    Returned (*detach)(uint64_t, void*) except +
     void (*bump_version)(void*) except +
+    # The first argument of `as_strided` and `detach`. It tracks the view, and skips the layer of
+    # autograd that has nothing to do for a tensor that records no gradient.
+    uint64_t view_keys
 
 
 cdef int find_symbols(Symbols* symbols) except -1

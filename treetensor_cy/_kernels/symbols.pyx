@@ -35,10 +35,14 @@ cdef int find_symbols(Symbols* symbols) except -1:
         "_ZN2at6detail17empty_strided_cpuEN3c108ArrayRefIlEES3_NS1_10ScalarTypeEb"
     )
     (<void**>&found.as_strided)[0] = address_of(
-        "_ZN2at4_ops10as_strided4callERKNS_6TensorEN3c108ArrayRefINS5_6SymIntEEES8_"
-        "St8optionalIS7_E",
+        "_ZN2at4_ops10as_strided10redispatchEN3c1014DispatchKeySetERKNS_6TensorENS2_8ArrayRef"
+        "INS2_6SymIntEEES9_St8optionalIS8_E"
     )
-    (<void**>&found.detach)[0] = address_of("_ZN2at4_ops6detach4callERKNS_6TensorE")
+    (<void**>&found.detach)[0] = address_of(
+        "_ZN2at4_ops6detach10redispatchEN3c1014DispatchKeySetERKNS_6TensorE"
+    )
+    key, keys = torch._C.DispatchKey, torch._C.DispatchKeySet
+    found.view_keys = (keys(key.CPU) | keys(key.ADInplaceOrView)).raw_repr()
     (<void**>&found.bump_version)[0] = address_of(
         "_ZN5torch8autograd4impl12bump_versionERKN2at6TensorE"
     )

@@ -5,7 +5,9 @@ geometry as the tensors beside them.
 """
 
 cimport cython
+from cpython.tuple cimport PyTuple_GET_ITEM
 from libc.stdint cimport int64_t
+from libcpp.vector cimport vector
 
 from treetensor_cy._kernels.cells cimport showing_less
 from treetensor_cy._kernels.columns cimport (
@@ -401,6 +403,7 @@ cdef object split(Call call, Request* request, family, Mode* mode):
     cdef int64_t length = 0, size, piece
     cdef size_t i
     cdef int dim
+    cdef vector[size_t] positions
     cdef list dims = []
     for i in range(call.pending.size()):
         if not call.pending[i]:
@@ -412,6 +415,7 @@ cdef object split(Call call, Request* request, family, Mode* mode):
             return None
         outcome.first = dim if length == 0 or dim == outcome.first else -1
         length = leaf.shape[dim]
+        positions.push_back(i)
         dims.append((i, dim))
     if length == 0:
         return None
@@ -421,14 +425,14 @@ cdef object split(Call call, Request* request, family, Mode* mode):
     # Torch makes many views of one tensor sooner than it makes them one by one.
     cdef list trees = [], leaves = call.results[:], pieces
     if request.change == UNBIND:
-        pieces = [(at, leaves[at].unbind(along)) for at, along in dims]
+        pieces = [leaves[at].unbind(along) for at, along in dims]
     else:
         sizes = [size] * (length // size) + [length % size] * (length % size > 0)
-        pieces = [(at, leaves[at].split_with_sizes(sizes, along)) for at, along in dims]
+        pieces = [leaves[at].split_with_sizes(sizes, along) for at, along in dims]
     for piece in range((length - 1) // size + 1):
         request.piece = piece
-        for at, views in pieces:
-            leaves[at] = (<tuple>views)[piece]
+        for i in range(positions.size()):
+            replace(leaves, positions[i], PyTuple_GET_ITEM(pieces[i], piece))
         if call.has_columns and not view_columns(call, request, None, leaves, &outcome):
             return None
         trees.append(call.structure.build(leaves, family))

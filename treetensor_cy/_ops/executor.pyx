@@ -7,6 +7,9 @@ when they would have nothing to do. `traced.py` has the same order of steps for 
 """
 
 cimport cython
+from cpython.object cimport PyObject
+from cpython.ref cimport Py_INCREF
+from cpython.tuple cimport PyTuple_New, PyTuple_SET_ITEM
 
 from treetensor_cy._kernels.columns cimport pass_columns_on
 from treetensor_cy._kernels.pack cimport packed_tree
@@ -20,6 +23,14 @@ from treetensor_cy._ops.procedures import PROCEDURES
 from treetensor_cy._walk import containers
 
 
+cdef extern from "Python.h":
+    ctypedef struct TypeSlots "PyTypeObject":
+        Py_ssize_t tp_vectorcall_offset
+        unsigned long tp_flags
+
+    unsigned long Py_TPFLAGS_HAVE_VECTORCALL
+    Py_ssize_t PyVectorcall_NARGS(size_t)
+
 cdef Rules RULES = containers.TREE_RULES
 cdef dict NO_KEYWORDS = {}
 
@@ -29,7 +40,7 @@ cdef class Executor:
     """Runs one `Operation`. It keeps in C fields what the table says about it."""
 
     def __init__(self, op, method=None):
-        self.op, self.method = op, method
+        self.op, self.method, self.vectorcall = op, method, <void*>call_with_vector
 
     cdef int load(self) except -1:
         """On first use, since a program calls few of the many operations."""
@@ -205,3 +216,29 @@ cdef inline bint any_packed(tuple args) except -1:
         if tag_of(RULES, value) == TREE:
             return pack_of(value) is not None
     return False
+
+
+cdef object call_with_vector(Executor executor, PyObject** values, size_t count, PyObject* names):
+    """`__call__`, for which Cython would first make a dict of keywords, even an empty one."""
+    cdef Py_ssize_t k, positional = PyVectorcall_NARGS(count)
+    cdef tuple args = PyTuple_New(positional)
+    cdef dict kwargs = None
+    for k in range(positional):
+        Py_INCREF(<object>values[k])
+        PyTuple_SET_ITEM(args, k, <object>values[k])
+    if names != NULL:
+        kwargs = {}
+        for k in range(len(<tuple>names)):
+            kwargs[(<tuple>names)[k]] = <object>values[positional + k]
+    return executor.dispatch(args, kwargs)
+
+
+cdef int allow_vector_calls() except -1:
+    cdef Executor sample = Executor.__new__(Executor)
+    cdef TypeSlots* slots = <TypeSlots*><PyObject*>Executor
+    slots.tp_vectorcall_offset = <char*>&sample.vectorcall - <char*><PyObject*>sample
+    slots.tp_flags |= Py_TPFLAGS_HAVE_VECTORCALL
+    return 0
+
+
+allow_vector_calls()

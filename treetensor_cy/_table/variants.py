@@ -47,6 +47,8 @@ def whole_unless_told(name: str, args: Args, kwargs: Kwargs) -> str | None:
 
 def in_place_if_asked(name: str, args: Args, kwargs: Kwargs) -> str | None:
     """For an activation or a dropout, whose last parameter is `inplace`."""
+    if len(args) == 1:
+        return f"{name}:inplace" if kwargs.get("inplace") else None
     is_last = len(args) > (3 if "dropout" in name or name == "rrelu" else 1) and args[-1] is True
     is_last = is_last and (name != "rrelu" or len(args) > 4)
     return f"{name}:inplace" if kwargs.get("inplace") or is_last else None

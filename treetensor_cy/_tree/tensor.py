@@ -35,6 +35,7 @@ else:
     _Base = Batch
 
 tree_functions = TorchFuncRegistry("tree_functions")
+_TENSOR_WHERE = torch.Tensor.where
 
 
 def _torch_library(cls: type) -> Library:
@@ -110,7 +111,7 @@ class Tensor(_Base):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Args = (), kwargs: Any = None) -> Any:
-        if func is torch.Tensor.where:
+        if func is _TENSOR_WHERE:
             return _where_method(*args, **(kwargs or {}))
         if walk.is_dynamo_compiling():
             return traced.run(operation_for(func), args, kwargs or {})

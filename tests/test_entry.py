@@ -1,0 +1,63 @@
+"""Operators and methods skip their Python frames in eager code. That must not show."""
+
+import inspect
+import random
+
+import numpy as np
+import pytest
+import torch
+
+import treetensor_cy as ttorch
+
+from .helpers import assert_same, floats
+
+
+def test_a_bound_method_describes_itself():
+    tree = floats()
+    assert tree.sum.__name__ == "sum" and tree.sum.__doc__ == ttorch.Tensor.sum.__doc__
+    assert list(inspect.signature(tree.map).parameters) == ["function", "others"]
+    assert_same(tree.map(function=torch.neg), -tree)
+
+
+def test_a_subclass_keeps_its_own_operators():
+    class Own(ttorch.Tensor):
+        def __radd__(self, other):
+            return "radd"
+
+        def __lt__(self, other):
+            return "lt"
+
+        def __setitem__(self, key, value):
+            super().__setitem__(key, 7)
+
+    own, plain = Own(floats()), floats()
+    assert 1 + own == plain + own == "radd" and (own < 1) == (plain > own) == "lt"
+    own[0] = 1
+    assert own.a[0].tolist() == [7, 7, 7] and type(own + 1) is Own
+
+
+def test_an_operator_replaced_later_takes_effect(monkeypatch):
+    tree = floats()
+    monkeypatch.setattr(ttorch.Tensor, "__mul__", lambda self, other: "replaced")
+    assert tree * 2 == "replaced"
+    assert_same(2 * tree, tree + tree)
+
+
+@pytest.mark.parametrize("fill", [0, -1, 2.5, True, float("nan")])
+def test_stack_union_copies_what_the_general_path_stacks(fill):
+    makers = {
+        "real": lambda: 0.1,
+        "count": lambda: 3,
+        "flag": lambda: np.bool_(True),
+        "array": lambda: np.arange(6, dtype=np.int16).reshape(2, 3).T,
+        "tensor": lambda: torch.ones(2, dtype=torch.float64),
+        "name": lambda: "x",
+        "pair": lambda: (torch.ones(1), torch.zeros(2)),
+        "info": lambda: {"score": np.float32(2)},
+    }
+    for seed in range(50):
+        rng = random.Random(seed)
+        samples = [{k: make() for k, make in makers.items() if rng.random() < 0.7} for _ in "abc"]
+        with ttorch.general_path():
+            expected = ttorch.stack_union(samples, fill)
+        assert_same(ttorch.stack_union(samples, fill), expected)
