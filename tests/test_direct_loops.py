@@ -83,6 +83,9 @@ class Operand:
             self.plain = value[(..., *[None] * (len(shape) - cut))]
         elif kind in ("fixed", "features"):
             self.given = self.plain = leaf(rng, shape if kind == "fixed" else shape[cut:], dtype)
+        elif rng.random() < 0.3:  # with the same strides
+            self.plain = torch.empty_like(first, dtype=dtype).copy_(leaf(rng, shape, dtype))
+            self.given = ttorch.Tensor({"x": self.plain})
         else:
             shape = rng.choice(SHAPES) if kind == "any" else shape
             self.plain = first if kind == "same" else leaf(rng, shape, dtype)
@@ -315,3 +318,8 @@ def test_row_writes_are_the_general_paths():
         assert (actual is None) == (expected is None), (seed, actual, expected)
         assert_identical(x, twin, seed)
         assert (x._version > 0) == (twin._version > 0), seed
+
+
+def test_masked_fill_gives_row_major_leaves():
+    tree = ttorch.Tensor({"x": torch.ones(2, 3).T})
+    assert tree.masked_fill(tree > 0, 0).x.is_contiguous()

@@ -2,6 +2,7 @@
 
 import inspect
 import random
+import weakref
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import torch
 
 import treetensor_cy as ttorch
 
+from .generators import outcome
 from .helpers import assert_same, floats
 
 
@@ -16,6 +18,7 @@ def test_a_bound_method_describes_itself():
     tree = floats()
     assert tree.sum.__name__ == "sum" and tree.sum.__doc__ == ttorch.Tensor.sum.__doc__
     assert list(inspect.signature(tree.map).parameters) == ["function", "others"]
+    assert_same(weakref.WeakMethod(tree.neg)()(), -tree)
     assert_same(tree.map(function=torch.neg), -tree)
 
 
@@ -59,5 +62,5 @@ def test_stack_union_copies_what_the_general_path_stacks(fill):
         rng = random.Random(seed)
         samples = [{k: make() for k, make in makers.items() if rng.random() < 0.7} for _ in "abc"]
         with ttorch.general_path():
-            expected = ttorch.stack_union(samples, fill)
-        assert_same(ttorch.stack_union(samples, fill), expected)
+            expected = outcome(lambda samples=samples: ttorch.stack_union(samples, fill))
+        assert_same(outcome(lambda samples=samples: ttorch.stack_union(samples, fill)), expected)

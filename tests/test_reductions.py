@@ -152,3 +152,8 @@ def test_the_slope_at_zero_is_zero(name):
 def test_forward_mode_shares_a_tie_equally():
     tree = ttorch.Tensor({"a": torch.ones(2), "b": torch.ones(1)})
     assert_same(torch.func.jacfwd(ttorch.max)(tree), tree / 3, exact=False)
+
+
+def test_a_python_type_as_dtype():
+    tree = ttorch.Tensor({"a": [1, 2], "b": [0.5]})
+    torch.testing.assert_close(tree.sum(dtype=float), torch.tensor(3.5, dtype=torch.float64))

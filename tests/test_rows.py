@@ -390,3 +390,31 @@ def test_new_dimensions_before_or_across_the_rows_are_refused():
         np.linspace(arrays, arrays * 2, 3)
     with pytest.raises(RuntimeError, match="reshape cannot keep the Column at meta.name"):
         labelled(3).reshape(-1, 3)
+
+
+@pytest.mark.parametrize("index", [0, [0], slice(1), torch.tensor([True, False])])
+@pytest.mark.parametrize(
+    ("value", "dtype"),
+    [
+        (np.int64(300), torch.uint8),
+        (-1, torch.uint8),
+        (2, torch.bool),
+        (2**63, torch.int64),
+        ([200, 1], torch.int8),
+        (np.array([1, 2**63], np.uint64), torch.int64),
+        (torch.tensor([-1, 0]), torch.uint64),
+        (torch.tensor([0, 2**40]), torch.int32),
+    ],
+)
+def test_a_write_never_changes_an_integer(value, dtype, index):
+    tree = ttorch.Tensor({"first": torch.zeros(2), "count": torch.zeros(2, 2, dtype=dtype)})
+    for buffer in (tree, tree.numpy()):
+        with unchanged(tree), pytest.raises(RuntimeError, match="overflow.*at count"):
+            buffer[index] = {"first": 1.0, "count": value}
+    tree[index] = {"first": 1.0, "count": np.array([1, 0], np.uint64)}
+    assert tree.count[0].tolist() == [1, 0]
+
+
+def test_a_fill_must_fit_its_integer_leaf():
+    with pytest.raises(RuntimeError, match="overflow.*at pixel"):
+        ttorch.stack_union([{"pixel": np.uint8(3)}, {}], fill=-1)

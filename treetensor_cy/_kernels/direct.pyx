@@ -289,7 +289,7 @@ cdef class Loop:
         for k in range(self.arity):
             argument, leaf = &job.arguments[k], &task.inputs[k]
             if argument.operand == MISSING:
-                leaf.data = NULL
+                leaf.data, leaf.dtype = <char*>NULL, UNKNOWN
                 continue
             if argument.operand == FIXED:
                 leaf[0] = argument.fixed
@@ -301,7 +301,9 @@ cdef class Loop:
                 task.lead = k
         if job.in_place or self.form == COPY or self.keeps_dtype:
             task.lead = 2 if self.keeps_dtype else 0
-        return self.choose_dtypes(job, task) and find_layout(job, task, self.arity)
+        if not self.choose_dtypes(job, task) or not find_layout(job, task, self.arity):
+            return False
+        return job.in_place or not (self.keeps_dtype and task.is_flat)  # torch's is row-major
 
     cdef bint choose_dtypes(self, Job* job, Task* task) except -1:
         cdef Leaf* inputs = task.inputs

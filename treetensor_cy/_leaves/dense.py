@@ -86,12 +86,33 @@ def _selected_shape(shape: torch.Size, index: Any, known: dict[Any, Any]) -> tup
     return (*known[leading], *shape[len(leading) :])
 
 
+def _range_of(dtype: torch.dtype) -> tuple[int, int]:
+    return (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+
+
+def check_integers_fit(value: Any, dtype: torch.dtype) -> None:
+    """For a number or a tensor of integers. torch would wrap most of those that do not."""
+    (low, high), message = _range_of(dtype), f"an integer would overflow {dtype}"
+    if not isinstance(value, torch.Tensor):
+        fits = low <= value <= high
+    elif low <= _range_of(value.dtype)[0] and _range_of(value.dtype)[1] <= high or value.is_meta:
+        fits = True
+    else:
+        wide = value.long()  # torch cannot compare wide unsigned types; beyond int64 these wrap
+        low = max(low, _range_of(value.dtype)[0])
+        fits = ((wide >= low) & (wide <= min(high, 2**63 - 1))).all()
+        if torch.compiler.is_compiling():
+            return torch._assert_async(fits, message)
+    if not fits:
+        raise RuntimeError(message)
+
+
 def as_source(value: Any, dtype: torch.dtype, device: Any) -> torch.Tensor:
     """The value as a tensor that can be copied into a leaf without loss."""
     if isinstance(value, (list, tuple)) and holds_only_numbers(value):
         value = np.asarray(value)  # keeps a Python float's precision
     if isinstance(value, (int, float, complex)) and not isinstance(value, np.generic):
-        given = torch.result_type(torch.zeros((), dtype=torch.bool), value)
+        given = torch.int64 if isinstance(value, int) else torch.tensor(type(value)()).dtype
     else:
         value = to_leaf(value)
         if not isinstance(value, torch.Tensor):
@@ -100,10 +121,12 @@ def as_source(value: Any, dtype: torch.dtype, device: Any) -> torch.Tensor:
     is_inexact = dtype.is_floating_point or dtype.is_complex
     if (given.is_complex and not dtype.is_complex) or (given.is_floating_point and not is_inexact):
         raise TypeError(f"writing {given} into {dtype} would lose data; convert it first")
+    if isinstance(value, torch.Tensor) and value.layout != torch.strided:
+        raise TypeError(f"cannot write a {value.layout} tensor into a dense one")
+    if not is_inexact:
+        check_integers_fit(value, dtype)
     if not isinstance(value, torch.Tensor):
         return torch.full((), value, dtype=dtype, device=device)
-    if value.layout != torch.strided:
-        raise TypeError(f"cannot write a {value.layout} tensor into a dense one")
     return value.to(device=device, dtype=dtype)
 
 

@@ -7,6 +7,7 @@ from treetensor_cy._walk.call cimport Binding, Call
 @cython.final
 cdef class Executor:
     cdef void* vectorcall
+    cdef object __weakref__
     cdef object method  # the Python function that it stands in for, if any
     cdef readonly object op
     cdef object procedure, name, target, choose, family, own_keywords

@@ -71,6 +71,8 @@ class Reduce(WholeTree):
             joined = flat[0] if len(flat) == 1 else np.concatenate(flat)
             return getattr(np, name)(joined, *args[1:], **kwargs)
         args, kwargs = _options(name, args[1:], kwargs)
+        if isinstance(kwargs.get("dtype"), type):  # such as `float`
+            kwargs["dtype"] = torch.empty(0, dtype=kwargs["dtype"]).dtype
         is_alone = len(call.results) == len(leaves) == 1 and type(leaves[0]) is torch.Tensor
         if is_alone and leaves[0].dtype == torch.float32 and name != "norm":
             return getattr(leaves[0], name)(*args, **kwargs)

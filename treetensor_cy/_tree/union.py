@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from .._kernels.union import Union
+from .._leaves.dense import check_integers_fit
 from .._walk import errors, walk
 from .tensor import Tensor, wrap_function
 
@@ -37,11 +38,19 @@ def _stack_leaf(fill: Any, values: list[Any], path: errors.Path) -> Any:
     given = [value for value in values if value is not None]
     name, blank = errors.format_path(path), None
     if len(given) < len(values) and given and isinstance(given[0], torch.Tensor):
-        blank = _filled_like(given[0], fill)
+        try:
+            blank = _filled_like(given[0], fill)
+        except RuntimeError as error:
+            errors.add_path(error, path)
+            raise
     return stack([{name: blank if value is None else value} for value in values])[name]
 
 
 def _filled_like(leaf: torch.Tensor, fill: Any) -> torch.Tensor:
-    """A fill that an integer leaf cannot hold, such as NaN, makes the field floating."""
-    exact = leaf.is_floating_point() or leaf.is_complex() or float(fill).is_integer()
-    return torch.full_like(leaf, fill, dtype=None if exact else torch.get_default_dtype())
+    """A fill that is no integer, such as NaN, makes the field floating."""
+    if leaf.is_floating_point() or leaf.is_complex():
+        return torch.full_like(leaf, fill)
+    if not float(fill).is_integer():
+        return torch.full_like(leaf, fill, dtype=torch.get_default_dtype())
+    check_integers_fit(int(fill), leaf.dtype)
+    return torch.full_like(leaf, fill)
