@@ -38,7 +38,7 @@ class Classifier(nn.Module):
 
 
 def collate(samples):
-    return ttorch.collate(samples, ragged=True)
+    return ttorch.collate(samples, ragged=[("text", "tokens")])
 
 
 def main():

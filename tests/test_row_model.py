@@ -49,7 +49,7 @@ def assert_holds(tree, model):
     assert tree.id.tolist() == numbers.tolist() == tree.x[..., 1].tolist()
     assert tree.meta.name.shape == model.shape and tree.meta.none is None
     assert list(tree.meta.name.to_array().flat) == [f"row{n}" for n in numbers.flat]
-    assert tree.mode == "train" or set(tree.mode.to_array().flat) <= {"train"}
+    assert torch.as_tensor(tree.mode == "train").all()
     if "tokens" in tree:
         assert tree.tokens.tolist() == [[row.number] * row.length for row in model]
 

@@ -49,24 +49,42 @@ class Dataset(torch.utils.data.Dataset):
         return Rows(self.tree, [int(index) for index in indices])
 
 
-def collate(samples: Sequence[Any], ragged: bool = False) -> Any:
-    """Stack dicts or trees into one tree: a `collate_fn`.
+def collate(samples: Sequence[Any], ragged: Any = False) -> Any:
+    """Stack dicts or trees into one tree: a `collate_fn` that stands in for `default_collate`.
 
-    Arrays and numbers become tensors, and strings a Column. With `ragged`, leaves whose shapes
-    differ become a NestedTensor.
+    Arrays and numbers become tensors, Python's floats float64, and strings or lists of objects a
+    Column. Tuples are split into their fields. `ragged` is as for `stack`.
     """
     if isinstance(samples, Rows):
         return Tensor._index(samples.tree, samples.indices)
     samples = list(samples)
     if not samples:
         raise ValueError("cannot collate no samples")
-    options = {"ragged": True} if ragged else {}
+    options: dict[str, Any] = {"_collating": True, **({"ragged": ragged} if ragged else {})}
+    if tuple in map(type, walk.leaves_of(samples[0])):
+        # Samples are matched against the first, so its tuples decide what is a node.
+        samples[0] = _with_tuples_as_nodes(samples[0])
     if all(map(walk.is_tree, samples)):
         return stack(samples, **options)
+    if ragged and ragged is not True:
+        keys = [ragged] if isinstance(ragged, str) else ragged
+        options["ragged"] = [("sample", *(k if type(k) is tuple else [k])) for k in keys]
     batch = stack([{"sample": sample} for sample in samples], **options)["sample"]
     if torch.utils.data.get_worker_info() is not None:
         _share_loose_tensors(batch)
     return batch
+
+
+class _Fields(tuple):
+    """A tuple that is a node whatever it holds, and is rebuilt as a plain one."""
+
+    _fields, _make = (), tuple
+
+
+def _with_tuples_as_nodes(sample: Any) -> Any:
+    leaves, structure = walk.flatten(sample)
+    fields = [_Fields(map(_with_tuples_as_nodes, x)) if type(x) is tuple else x for x in leaves]
+    return structure.build(fields, dict)
 
 
 def _share_loose_tensors(batch: Any) -> None:

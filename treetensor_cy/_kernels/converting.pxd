@@ -1,1 +1,1 @@
-cdef object to_tensors(data, family, to_leaf)
+cdef object to_tensors(data, family, to_leaf, add_inner_dims)

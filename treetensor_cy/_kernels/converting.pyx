@@ -19,7 +19,7 @@ from treetensor_cy._kernels.torch_state cimport Mode, read_mode
 from treetensor_cy._walk.call cimport Binding, Call, bind_call, recycle
 from treetensor_cy._walk.lists cimport replace
 from treetensor_cy._walk.structure cimport Structure, new_structure
-from treetensor_cy._walk.tags cimport TENSOR, Rules
+from treetensor_cy._walk.tags cimport COLUMN, TENSOR, TREE, Rules, tag_of
 
 from treetensor_cy._walk import containers, errors
 
@@ -42,13 +42,14 @@ cdef object tensor_of_number(Leaf* number):
     return tensor
 
 
-cdef object to_tensors(data, family, to_leaf):
-    """New nodes over tensors. `to_leaf` takes whatever is not an array or a number."""
+cdef object to_tensors(data, family, to_leaf, add_inner_dims):
+    """New nodes over tensors. The two functions take all but arrays and numbers."""
     cdef Structure structure = new_structure()
     cdef list leaves = structure.read(data, RULES, None)
     cdef Mode mode
     cdef Leaf leaf
     cdef Py_ssize_t i
+    cdef bint has_lists = False
     cdef int is_fast = -1  # not yet asked
     for i in range(len(leaves)):
         value, tensor = leaves[i], None
@@ -65,7 +66,10 @@ cdef object to_tensors(data, family, to_leaf):
         except Exception as error:
             errors.add_path(error, structure.path(i))
             raise
+        has_lists |= tag_of(RULES, value) > TREE and tag_of(RULES, tensor) == COLUMN
         replace(leaves, i, <void*>tensor)
+    if has_lists:
+        add_inner_dims(new_structure().read(data, RULES, None), leaves)
     return structure.build(leaves, family)
 
 
@@ -87,5 +91,5 @@ def copy_tree(data, family):
     return tree
 
 
-def convert_tree(data, family, to_leaf):
-    return to_tensors(data, family, to_leaf)
+def convert_tree(data, family, to_leaf, add_inner_dims):
+    return to_tensors(data, family, to_leaf, add_inner_dims)

@@ -102,7 +102,7 @@ cdef class Join(Kernel):
         if count != len(call.values[0]):
             return 0
         cdef bint as_numpy = call.binding.data_tag == ARRAY
-        cdef DType floats = FLOAT64 if as_numpy else default_float()
+        cdef DType floats = FLOAT64 if as_numpy or "_collating" in call.options else default_float()
         cdef vector[Leaf] leaves
         cdef size_t i
         leaves.resize(count)

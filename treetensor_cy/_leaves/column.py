@@ -19,16 +19,6 @@ def as_cells(values: Iterable[Any]) -> np.ndarray:
     return np.fromiter(values, dtype=object)
 
 
-def _nested_cells(values: Any) -> np.ndarray:
-    items, shape = list(values), [len(values)]
-    while items and all(isinstance(item, (list, tuple)) for item in items):
-        if len({len(item) for item in items}) != 1:
-            break
-        shape.append(len(items[0]))
-        items = [value for item in items for value in item]
-    return as_cells(items).reshape(shape)
-
-
 def same_value(left: Any, right: Any) -> bool:
     """Whether one constant or Column can stand for the other without losing anything."""
     if left is right:
@@ -67,7 +57,7 @@ class Column(cells.ColumnBase, Sequence):
             flat = values.flat if values.dtype.kind in "mMV" else values.ravel().tolist()
             cells.take_over(self, as_cells(flat).reshape(values.shape))
         else:
-            cells.take_over(self, _nested_cells(list(values)))
+            cells.take_over(self, as_cells(values))
 
     @property
     def shape(self) -> torch.Size:
@@ -134,7 +124,7 @@ class Column(cells.ColumnBase, Sequence):
     def __setitem__(self, index: Any, value: Any) -> None:
         slots = self._slots_at(index)
         if slots.ndim and isinstance(value, (list, np.ndarray)):
-            value = Column(value)
+            value = column_for(value, slots.shape)
         cells.write_cells(self, slots, broadcast_cells(value, slots.shape))
 
     def __len__(self) -> int:
@@ -143,10 +133,25 @@ class Column(cells.ColumnBase, Sequence):
     def __iter__(self) -> Iterator[Any]:
         return iter(self.to_array()) if self.ndim == 1 else (self[i] for i in range(len(self)))
 
-    def __eq__(self, other: object) -> bool:
-        if not isinstance(other, (Column, list)):
-            return NotImplemented
-        return self.tolist() == (other.tolist() if isinstance(other, Column) else other)
+    def __eq__(self, other: object) -> Any:
+        """One bool against a list or a Column; against any other value, a tensor of them."""
+        if isinstance(other, (Column, list)):
+            return self.tolist() == (other.tolist() if isinstance(other, Column) else other)
+        return self.isin([other])
+
+    def __ne__(self, other: object) -> Any:
+        is_equal = self == other
+        return not is_equal if isinstance(is_equal, bool) else ~is_equal
+
+    def isin(self, values: Iterable[Any]) -> torch.Tensor:
+        """Which rows hold one of these values."""
+        if isinstance(values, (str, bytes)):
+            raise TypeError("isin needs a collection of values, not a single string")
+        wanted = list(values)
+        texts = {value for value in wanted if isinstance(value, str)}
+        cells = self.to_array().ravel().tolist()
+        found = [cell in (texts if isinstance(cell, str) else wanted) for cell in cells]
+        return torch.tensor(found, dtype=torch.bool, device="cpu").view(self._shape)
 
     def __repr__(self) -> str:
         if self.ndim > 1 or len(self) <= 10:
@@ -155,7 +160,9 @@ class Column(cells.ColumnBase, Sequence):
         return f"Column({head[:-1]}, ..., {tail[1:]}, rows={len(self)})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return restore_column, (self.to_array().ravel().tolist(), self._shape)
+        # As plain strings, which torch.load allows.
+        values = [str(x) if type(x) is np.str_ else x for x in self.to_array().ravel().tolist()]
+        return restore_column, (values, self._shape)
 
 
 @stored_as("treetensor_cy._facade.column")
@@ -169,6 +176,23 @@ def from_array(values: np.ndarray) -> Any:
     if values.ndim == 0:
         return values[()]
     return cells.take_over(object.__new__(Column), values)
+
+
+def with_inner_dims(column: Column, shapes: list[Any]) -> Column:
+    """For a Column made of a list. Its inner lists become dimensions that all `shapes` have."""
+    items, shape = column.tolist(), [len(column)]
+    while shapes and items and all(isinstance(item, (list, tuple)) for item in items):
+        deeper = (*shape, len(items[0]))
+        if len(set(map(len, items))) > 1 or any(tuple(s[: len(deeper)]) != deeper for s in shapes):
+            break
+        items, shape = [value for item in items for value in item], list(deeper)
+    return column if len(shape) == 1 else from_array(as_cells(items).reshape(shape))
+
+
+def column_for(values: Any, shape: Sequence[int]) -> Column:
+    """A list or an array that is to be written to rows of this shape."""
+    column = Column(values)
+    return column if isinstance(values, np.ndarray) else with_inner_dims(column, [shape])
 
 
 def to_cells(value: Any) -> np.ndarray:

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._walk.containers import ARRAY, NUMBER, TENSOR, leaf_tag
-from .column import Column
+from .._walk import walk
+from .._walk.containers import ARRAY, CONSTANT, NUMBER, TENSOR, is_sequence, leaf_tag
+from .column import Column, with_inner_dims
 
 NUMERIC_KINDS = "biufc"
 
@@ -37,11 +38,57 @@ def holds_only_numbers(values: Any) -> bool:
     return all(leaf_tag(kind) == NUMBER for kind in kinds)
 
 
+def _from_numbers(value: Any, dtype: Any, device: Any) -> torch.Tensor:
+    # torch would take the length of the first row for all, and drop the others' numbers if it is 0.
+    rows = [value]
+    while rows and all(isinstance(row, (list, tuple)) for row in rows):
+        if len(set(map(len, rows))) > 1:
+            raise ValueError(
+                "these lists of numbers differ in length; write ttorch.NestedTensor(rows), or pad"
+            )
+        rows = [item for row in rows for item in row if isinstance(item, (list, tuple))]
+    return torch.tensor(value, dtype=dtype, device=device)
+
+
+def to_precise_leaf(value: Any) -> Any:
+    """With Python's floats as float64."""
+    leaf = to_leaf(value)
+    is_python = type(value) is float or isinstance(value, (list, tuple))
+    is_real = isinstance(leaf, torch.Tensor) and leaf.is_floating_point()
+    return torch.from_numpy(np.array(value)).clone() if is_python and is_real else leaf
+
+
+def add_inner_dims(given: list[Any], leaves: list[Any], beside: Any = ()) -> list[Any]:
+    """`leaves` are the converted values of `given`, and will be in a tree with those `beside`."""
+    positions = [
+        position
+        for position, leaf in enumerate(leaves)
+        if isinstance(leaf, Column) and leaf_tag(type(given[position])) == CONSTANT
+    ]
+    data = [
+        x for x in (*leaves, *beside) if positions and isinstance(x, (torch.Tensor, np.ndarray))
+    ]
+    for position in positions:
+        leaves[position] = with_inner_dims(leaves[position], [leaf.shape for leaf in data])
+    return leaves
+
+
+def convert_leaves(data: Any, family: Any, convert: Any, beside: Any = ()) -> Any:
+    """New nodes over the converted leaves of `data`."""
+    tree = walk.convert(data, family, convert, None)
+    leaves, structure = walk.flatten(tree)
+    if Column not in {*map(type, leaves)}:
+        return tree
+    return structure.build(add_inner_dims(walk.leaves_of(data), leaves, beside), family)
+
+
 def to_leaf(value: Any, dtype: Any = None, device: Any = None, copy: bool = False) -> Any:
     is_plain = dtype is None and device is None and not copy
     if is_plain and type(value) is np.ndarray and value.dtype.kind in NUMERIC_KINDS:
         return from_numpy(value)
     kind = leaf_tag(type(value))
+    if kind == CONSTANT and type(value) is not list and is_sequence(type(value)):
+        value = list(value)
     if kind == ARRAY and value.dtype.kind not in NUMERIC_KINDS:
         return Column(value) if value.ndim else value[()]
     if isinstance(value, np.generic) and kind == NUMBER:
@@ -53,7 +100,7 @@ def to_leaf(value: Any, dtype: Any = None, device: Any = None, copy: bool = Fals
             return value.detach().to(device=device, dtype=dtype, copy=True)
         return value if dtype is None and device is None else value.to(device=device, dtype=dtype)
     if kind == NUMBER or (isinstance(value, (list, tuple)) and holds_only_numbers(value)):
-        return torch.tensor(value, dtype=dtype, device=device)
+        return _from_numbers(value, dtype, device)
     if isinstance(value, (list, tuple)) or (copy and isinstance(value, Column)):
         return Column(value)
     return value

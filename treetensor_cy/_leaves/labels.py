@@ -20,12 +20,13 @@ from .column import (
     Column,
     as_cells,
     broadcast_cells,
+    column_for,
     from_array,
     restore_column,
     same_value,
     to_cells,
 )
-from .convert import to_leaf
+from .convert import convert_leaves, to_leaf
 from .protocol import Commit, Facts, LabelKind, PerOutput, Replacement, plain_value
 from .rows import Misaligned, RowChange
 
@@ -55,7 +56,7 @@ def _is_same_memory(before: Any, after: Any) -> bool:
 
 def convert_with_labels(data: Any, family: Any, convert: Callable[[Any], Any]) -> Any:
     """For a conversion to another dtype or device, which copies some leaves."""
-    tree = walk.convert(data, family, convert, None)
+    tree = convert_leaves(data, family, convert)
     before = [] if walk.is_traced() else walk.leaves_of(data)
     if Column not in {*map(type, before)}:
         return tree
@@ -238,7 +239,7 @@ def _selected(column: Column, index: Any, change: RowChange) -> tuple[np.ndarray
 def _lined_up(value: Any, shape: tuple[int, ...], rank: int, change: RowChange) -> np.ndarray:
     """One value per selected slot, broadcast as the data beside it is."""
     if shape and isinstance(value, (list, tuple, np.ndarray)):
-        value = Column(value)
+        value = column_for(value, shape)
     if not isinstance(value, Column):
         return broadcast_cells(value, shape)
     if not shape and value.shape != (1,):

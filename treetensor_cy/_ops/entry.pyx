@@ -155,19 +155,19 @@ cdef int set_item(tree, key, PyObject* value) except -1:
 cdef object construct(cls, PyObject** values, size_t count_and_flag, PyObject* names):
     cdef Py_ssize_t count = PyVectorcall_NARGS(count_and_flag), k
     if count == 1 and names == NULL and type(<object>values[0]) is dict and skips_python_frames():
-        return to_tensors(<object>values[0], cls, to_leaf)
+        return to_tensors(<object>values[0], cls, to_leaf, add_inner_dims)
     args = [<object>values[k] for k in range(count)]
     named = enumerate(<tuple>names if names != NULL else ())
     return type_call(cls, *args, **{name: <object>values[count + k] for k, name in named})
 
 
-cdef object to_leaf
+cdef object to_leaf, add_inner_dims
 
 
-def speed_up_construction(cls, convert):
+def speed_up_construction(cls, convert_leaf, convert_inner_lists):
     """For exactly `Tensor`: a subclass may have its own `__init__`."""
-    global to_leaf
-    to_leaf = convert
+    global to_leaf, add_inner_dims
+    to_leaf, add_inner_dims = convert_leaf, convert_inner_lists
     (<void**>&(<TypeSlots*><PyObject*>cls).tp_vectorcall)[0] = <void*>construct
 
 

@@ -18,7 +18,7 @@ from treetensor_cy._walk.call cimport bind_call, holds_tree, recycle
 from treetensor_cy._walk.node cimport open_node, pack_of
 from treetensor_cy._walk.tags cimport TENSOR, TREE, Rules, tag_of
 
-from treetensor_cy._ops.procedure import first_argument_first
+from treetensor_cy._ops.procedure import check_lists_have_rows, first_argument_first
 from treetensor_cy._ops.procedures import PROCEDURES
 from treetensor_cy._walk import containers
 
@@ -54,7 +54,7 @@ cdef class Executor:
         self.checks_pending, self.writes = procedure.checks_pending, procedure.writes
         self.checks_labels = procedure.checks_labels(declaration.rows)
         self.builds_tree, self.keeps_shapes = procedure.builds_tree, declaration.rows.keeps_shapes
-        self.returns_nothing = procedure.returns_nothing
+        self.returns_nothing, self.moves_rows = procedure.returns_nothing, declaration.rows.moves
         self.procedure = procedure
         return 0
 
@@ -142,6 +142,9 @@ cdef class Executor:
         try:
             call = bind_call(args, kwargs, binding, RULES)
             call.op, call.target, call.options = self.op, target, options
+            if call.structure.has_lists and self.moves_rows:
+                call.was_seen = True
+                check_lists_have_rows(call)
             if is_fast:
                 self.kernel.run(call, self.family, &mode)
             if call.answer is None and self.needs_preparing(call):
@@ -161,6 +164,8 @@ cdef class Executor:
 
     cdef bint needs_preparing(self, Call call) except -1:
         if call.labels and self.checks_labels:
+            return True
+        if call.options is not NO_KEYWORDS and call.options.get("ragged"):
             return True
         if self.writes and (call.was_spread or call.places[0].argument != 0):
             return True

@@ -7,13 +7,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._leaves.convert import NUMERIC_KINDS
+from .._leaves.column import Column, as_cells, from_array, with_inner_dims
+from .._leaves.convert import NUMERIC_KINDS, holds_only_numbers
 from .._leaves.kinds import label_kind
 from .._leaves.ragged.tensor import NestedTensor
 from .._leaves.rows import RowChange
 from .._table.rules import DIM_NAMES, Rule, Site
-from .._walk import errors
+from .._walk import errors, paths, walk
 from .._walk.call import Call
+from .._walk.containers import TENSOR, is_sequence
 from .procedure import Procedure, convert_at, for_each_label, raw_operands, set_label, where_is
 
 
@@ -27,11 +29,64 @@ def _dim(call: Call) -> Any:
     return Site(None, *call.given()).argument(1, DIM_NAMES, 0)
 
 
+def _is_one_row(call: Call, sample: int, values: Any) -> bool:
+    """Whether a sample's list of non-numbers is one cell, not a row for each of its tensors'."""
+    if call.op.title != "stack" or _dim(call) != 0:
+        return False
+    shapes = [x.shape for x in call.leaves[sample] if isinstance(x, (np.ndarray, torch.Tensor))]
+    return not shapes or any(tuple(shape[:1]) != (len(values),) for shape in shapes)
+
+
+def _stack_lists_of_objects(call: Call, position: int) -> bool:
+    values = call.values_at(position)
+    lists = {k: list(value) for k, value in enumerate(values) if is_sequence(type(value))}
+    if all(map(holds_only_numbers, lists.values())) or any(map(_is_data, values)):
+        return False
+    if "_collating" in call.options or any(_is_one_row(call, *pair) for pair in lists.items()):
+        cells = [x.tolist() if isinstance(x, Column) else x for x in values]
+        call.set_result(position, from_array(as_cells(cells)))
+        return True
+    for sample, items in lists.items():
+        shapes = [x.shape for x in call.leaves[sample] if isinstance(x, (np.ndarray, torch.Tensor))]
+        call.leaves[sample][position] = with_inner_dims(Column(items), shapes)
+    return False
+
+
+def _is_data(value: Any) -> bool:
+    if isinstance(value, np.ndarray):
+        return value.dtype.kind in NUMERIC_KINDS
+    return walk.tag(value) == TENSOR
+
+
+def _fill_in_empty_lists(call: Call, position: int) -> None:
+    """An empty list was converted to floats, but is whatever the other samples are."""
+    values = call.values_at(position)
+    empty = [k for k, x in enumerate(values) if _was_empty_list(x, call.op.title == "stack")]
+    others = [value for k, value in enumerate(values) if k not in empty]
+    for k in empty if others else ():
+        like, rows = others[0], values[k].shape[:-1]
+        if isinstance(like, Column):
+            cells = as_cells([] for _ in range(rows[0])) if rows else as_cells(())
+            call.leaves[k][position] = from_array(cells)
+        elif isinstance(like, (torch.Tensor, NestedTensor)) and like.ndim > len(rows):
+            shape = (*rows, 0, *like.shape[len(rows) + 1 :])
+            call.leaves[k][position] = torch.empty(shape, dtype=like.dtype, device=like.device)
+
+
+def _was_empty_list(value: Any, is_sample: bool) -> bool:
+    is_plain = type(value) is torch.Tensor and value.is_floating_point()
+    return is_plain and value.ndim == (1 if is_sample else 2) and value.shape[-1] == 0
+
+
 def _convert_samples(call: Call) -> None:
     raw, pending = set(raw_operands(call)), set(call.pending_positions())
     for position in [position for position in call.irregular if position in pending]:
+        if _stack_lists_of_objects(call, position):
+            continue
+        for k in raw:
+            convert_at(call, k, position)
+        _fill_in_empty_lists(call, position)
         values = call.values_at(position)
-        values = [convert_at(call, k, position) if k in raw else x for k, x in enumerate(values)]
         is_data = [isinstance(value, call.op.library.data_types) for value in values]
         if not any(is_data):
             set_label(call, position, values[0])
@@ -43,16 +98,42 @@ def _convert_samples(call: Call) -> None:
             )
 
 
-def _stack_ragged(call: Call) -> None:
-    if call.op.name != "stack" or _dim(call) != 0:
-        raise ValueError("ragged=True is for stack along dim 0")
-    for position in call.pending_positions():
+def _named_ragged(call: Call) -> list[int]:
+    """The positions under the keys or paths that `ragged=` lists."""
+    names = call.options["ragged"]
+    if isinstance(names, (bool, np.bool_)):
+        return []
+    is_named = paths.under_any(call.operands[0], [names] if isinstance(names, str) else names)
+    return [position for position, path in enumerate(call.structure.paths()) if is_named(path)]
+
+
+def _join_ragged(call: Call) -> None:
+    if _dim(call) != 0 or call.op.library.is_numpy:
+        raise ValueError("ragged= is for tensors that are joined along dim 0")
+    named, pending = set(_named_ragged(call)), set(call.pending_positions())
+    call.open()
+    for position in sorted(named if named else pending if call.options["ragged"] is True else ()):
         leaves = call.values_at(position)
-        has_shapes = all(isinstance(leaf, (np.ndarray, torch.Tensor)) for leaf in leaves)
-        is_numeric = not isinstance(leaves[0], np.ndarray) or leaves[0].dtype.kind in NUMERIC_KINDS
-        if has_shapes and is_numeric and any(leaf.shape != leaves[0].shape for leaf in leaves):
-            with errors.at_path(call.structure, position):
-                call.set_result(position, NestedTensor(leaves))
+        if position in pending and not all(map(_is_data, leaves)):
+            continue
+        with errors.at_path(call.structure, position):
+            if position not in pending and isinstance(call.results[position], torch.Tensor):
+                call.set_result(position, _as_ragged(call.results[position]))
+            elif position not in pending:
+                continue
+            elif call.op.title == "stack":
+                if position in named or any(x.shape != leaves[0].shape for x in leaves):
+                    call.set_result(position, NestedTensor(leaves))
+            elif position in named or any(x.shape[1:] != leaves[0].shape[1:] for x in leaves):
+                call.set_result(position, torch.cat([_as_ragged(leaf) for leaf in leaves]))
+
+
+def _as_ragged(batch: Any) -> Any:
+    if isinstance(batch, NestedTensor):
+        return batch
+    if batch.ndim < 2:
+        raise ValueError("a ragged field needs a sequence in each row")
+    return NestedTensor.from_concat(batch.flatten(0, 1), [batch.shape[1]] * len(batch))
 
 
 def _explain_shapes(call: Call, position: int, dim: int) -> str | None:
@@ -79,12 +160,12 @@ class Join(Procedure):
         if call.argument_of(0) >= 0:
             return super().prepare(call)
         ragged = call.options.get("ragged")
-        if ragged:
-            _stack_ragged(call)  # arrays need no converting for this
+        if ragged and call.op.title == "stack":
+            _join_ragged(call)  # arrays need no converting for this
         if call.irregular:
             _convert_samples(call)
-        if ragged and call.irregular:
-            _stack_ragged(call)
+        if ragged and (call.irregular or call.op.title != "stack"):
+            _join_ragged(call)
 
     def move_labels(self, call: Call) -> None:
         if not _joins_trees(call):

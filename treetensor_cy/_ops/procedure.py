@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 
-from .._leaves.kinds import data_kind, label_kind
+from .._leaves.convert import to_leaf, to_precise_leaf
+from .._leaves.kinds import data_kind, kind_of, label_kind
 from .._leaves.labels import all_same
 from .._leaves.rows import Misaligned, RowChange, pad_leading
+from .._table.indexing import INDEXING, is_everything
+from .._table.moves import MoveAlong
 from .._table.operation import Args, Kwargs
-from .._table.rules import Mixes, Pooled, Rule
-from .._walk import errors, walk
+from .._table.rules import Mixes, Pooled, Rule, Site
+from .._walk import errors, paths, walk
 from .._walk.call import Call
 from .._walk.containers import NUMBER
 from .._walk.traced import invoke
@@ -46,8 +50,12 @@ def raw_operands(call: Call) -> list[int]:
 
 def convert_at(call: Call, operand: int, position: int) -> Any:
     leaves = call.leaves[operand]
+    convert: Any = call.op.library.convert
+    is_wide = any(getattr(x[position], "dtype", None) is torch.float64 for x in call.leaves[:2])
+    if convert is to_leaf and (is_wide or call.options.get("_collating")):
+        convert = to_precise_leaf
     with errors.at_path(call.structure, position):
-        leaves[position] = call.op.library.convert(leaves[position])
+        leaves[position] = convert(leaves[position])
     return leaves[position]
 
 
@@ -144,6 +152,42 @@ class Procedure:
     def report_written(self, call: Call, error: Exception) -> None:
         untouched = {*call.pending_positions(), *call.labels}
         errors.add_written(error, call.structure.paths(), untouched)
+
+
+def check_lists_have_rows(call: Call) -> None:
+    """Before rows are chosen: a list of tensors is parts of each row, and may be meant as rows."""
+    (tree, *args), kwargs = call.given()
+    if call.argument_of(0) != 0 or not _chooses_rows(call, Site(None, (tree, *args), kwargs)):
+        return
+    call.open()
+    sizes: dict[Any, Any] = {}
+    listed = None
+    for path, leaf in zip(call.structure.paths(), call.leaves[0]):
+        rows = kind_of(leaf).row_shape(leaf)
+        lists = [path[:n] for n in range(len(path)) if _is_list(paths.get(tree, path[:n]))]
+        if rows is not None and (lists or len(rows)):
+            sizes[path] = rows[0] if len(rows) else None
+            listed = (
+                lists[0] if lists and (listed is None or len(set(sizes.values())) > 1) else listed
+            )
+    if listed is not None and len(set(sizes.values())) > 1:
+        raise ValueError(
+            f"{errors.format_path(listed)} is a list of tensors whose first dimensions are not the "
+            "batch's. If its items are rows, make it a NestedTensor or a Column; if parts, a tuple"
+        )
+
+
+def _is_list(node: Any) -> bool:
+    return isinstance(node, (list, deque))
+
+
+def _chooses_rows(call: Call, site: Site) -> bool:
+    rule = call.op.declaration.rows
+    if rule is INDEXING:
+        first = site.args[1][0] if type(site.args[1]) is tuple and site.args[1] else site.args[1]
+        return first is not None and first is not Ellipsis and not is_everything(first)
+    dims = rule.given_dims(site) if isinstance(rule, MoveAlong) else None
+    return 0 in (dims if isinstance(dims, (list, tuple)) else [dims])
 
 
 def check_labels_agree(position: int, change: RowChange) -> None:

@@ -14,7 +14,7 @@ from .._walk import walk
 from .._walk.call import Call
 from .._walk.containers import TensorLike
 from .executor import Executor
-from .procedure import first_argument_first, without
+from .procedure import check_lists_have_rows, first_argument_first, without
 from .procedures import PROCEDURES
 
 _MOVES_LABELS = (Action.JOIN, Action.ASSIGN, Action.COPY)
@@ -40,6 +40,8 @@ def run_builtin(op: Operation, target: Any, args: Args, kwargs: Kwargs) -> Any:
         call.options = {key: value for key, value in kwargs.items() if key in own}
         if torch.compiler.is_compiling() and not _is_traceable(call):
             return _run_outside_graph(op, target, args, kwargs)
+        if call.structure.has_lists and variant.declaration.rows.moves:
+            check_lists_have_rows(call)
         procedure.prepare(call)
         if call.answer is not None:
             return call.answer

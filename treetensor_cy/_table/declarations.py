@@ -390,7 +390,7 @@ declare(
     Joins(lambda _, dim: (True, dim)),
     Action.JOIN,
     kernel=rows.Join(True),
-    own="ragged",
+    own="ragged _collating",
 )
 declare(
     "cat " + with_numpy("concat concatenate"),

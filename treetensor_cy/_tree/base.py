@@ -105,13 +105,16 @@ class Tree(Node):
         leaves, structure = walk.flatten(value)
         return structure.build(leaves, cls._family())
 
-    @classmethod
-    def _adopt(cls, path: Path, value: Any) -> Any:
-        if type(value) is cls._ready or isinstance(value, cls._family()):
+    def _adopt(self, path: Path, value: Any) -> Any:
+        """The value as it is to stand in this tree."""
+        if type(value) is self._ready or isinstance(value, self._family()):
             return value
         # Converted under its own path, so that an error names the whole of it.
         name = format_path(path)
-        return walk.children(cls._convert({name: value}))[name]
+        return walk.children(self._convert_beside({name: value}))[name]
+
+    def _convert_beside(self, value: Any) -> Any:
+        return self._convert(value)
 
     def _index(self, index: Any) -> Any:
         raise bad_key(index)
@@ -273,9 +276,9 @@ class Tree(Node):
         chosen = paths.under_any(self, keys)
         return paths.select(self, lambda path, _: chosen(path))
 
-    def omit(self: _T, *keys: Any) -> _T:
-        """New nodes without these keys or paths."""
-        chosen = paths.under_any(self, keys)
+    def omit(self: _T, *keys: Any, strict: bool = True) -> _T:
+        """New nodes without these keys or paths. Unless `strict`, they need not exist."""
+        chosen = paths.under_any(self, [key for key in keys if strict or key in self])
         return paths.select(self, lambda path, _: not chosen(path))
 
     def flatten_keys(self: _T, sep: str = ".") -> _T:

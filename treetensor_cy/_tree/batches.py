@@ -7,10 +7,11 @@ from typing import Any, ClassVar
 
 import torch
 
+from .._leaves.convert import convert_leaves
 from .._leaves.kinds import kind_of
 from .._table.operation import Function, Library
 from .._walk import errors, walk
-from .._walk.containers import TensorLike
+from .._walk.containers import TREE, TensorLike
 from .base import Tree, yield_to_keys
 
 
@@ -64,7 +65,12 @@ class Batch(Tree):
 
     @classmethod
     def _convert(cls, value: Any) -> Any:
-        return walk.convert(value, cls._library.tree, cls._library.convert, cls._ready)
+        return convert_leaves(value, cls._library.tree, cls._library.convert)
+
+    def _convert_beside(self, value: Any) -> Any:
+        if not any(walk.tag(leaf) > TREE for leaf in walk.leaves_of(value)):  # no lists
+            return self._convert(value)
+        return convert_leaves(value, self._family(), self._library.convert, walk.leaves_of(self))
 
     def __bool__(self) -> bool:
         if len(self) == 0:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from .._kernels.converting import copy_tree
-from .._leaves.convert import to_leaf
+from .._leaves.convert import convert_leaves, to_leaf
 from .._leaves.labels import convert_with_labels
 from .._table.members import named
 from .._table.operation import Operation
@@ -99,7 +99,7 @@ def tensor(
     as_is = not walk.is_traced() and dtype is None and device is None
     tree = copy_tree(data, Tensor) if as_is else None
     if tree is None:
-        tree = walk.convert(data, Tensor, lambda leaf: to_leaf(leaf, dtype, device, True), None)
+        tree = convert_leaves(data, Tensor, lambda leaf: to_leaf(leaf, dtype, device, True))
     tree = Tensor.pin_memory(tree) if pin_memory else tree
     return Tensor.requires_grad_(tree) if requires_grad else tree
 

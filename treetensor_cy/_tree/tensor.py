@@ -9,7 +9,7 @@ import torch
 
 from .._kernels.converting import convert_tree
 from .._leaves.column import Column
-from .._leaves.convert import to_leaf
+from .._leaves.convert import add_inner_dims, convert_leaves, to_leaf
 from .._leaves.labels import convert_with_labels
 from .._ops import traced
 from .._ops.entry import speed_up_construction
@@ -19,7 +19,7 @@ from .._table.members import named
 from .._table.operation import Action, Args, Function, Library, Operation
 from .._table.registry import TorchFuncRegistry
 from .._walk import paths, walk
-from .._walk.containers import TENSOR, TensorLike, as_dataclass
+from .._walk.containers import ARRAY, TENSOR, TensorLike, as_dataclass
 from .base import yield_to_keys
 from .batches import Batch
 from .members import builtin_for, function_for, mirrors
@@ -88,6 +88,10 @@ class Tensor(_Base):
     def __new__(cls, data: Any = None, *args: Any, **kwargs: Any) -> Any:
         if type(data) is dict or data is None or cls is not Tensor or walk.is_tree(data):
             return object.__new__(cls)
+        if isinstance(data, tuple) and any(
+            walk.tag(part) in (ARRAY, TENSOR) and part.ndim for part in data
+        ):
+            raise TypeError("a tuple of arrays has no keys; write Tensor({'state': (h, c)})")
         return torch.as_tensor(data, *args, **kwargs)
 
     def __init__(
@@ -106,8 +110,8 @@ class Tensor(_Base):
     @classmethod
     def _convert(cls, value: Any) -> Any:
         if walk.is_traced() or not walk.is_tree(value):
-            return walk.convert(value, Tensor, to_leaf, torch.Tensor)
-        return convert_tree(value, Tensor, to_leaf)
+            return convert_leaves(value, Tensor, to_leaf)
+        return convert_tree(value, Tensor, to_leaf, add_inner_dims)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Args = (), kwargs: Any = None) -> Any:
@@ -132,7 +136,7 @@ class Tensor(_Base):
         return from_tensors(self, force=force)
 
 
-speed_up_construction(Tensor, to_leaf)
+speed_up_construction(Tensor, to_leaf, add_inner_dims)
 
 
 def operation_for(function: Any) -> Operation:

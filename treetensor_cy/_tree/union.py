@@ -31,7 +31,8 @@ def stack_union(samples: Iterable[Any], fill: Any = 0) -> tuple[Any, Any]:
 
 
 def _convert(values: list[Any], path: errors.Path) -> list[Any]:
-    return [Tensor._adopt(path, value) for value in values]
+    name = errors.format_path(path)
+    return [walk.children(Tensor._convert({name: value}))[name] for value in values]
 
 
 def _stack_leaf(fill: Any, values: list[Any], path: errors.Path) -> Any:

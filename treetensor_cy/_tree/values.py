@@ -27,6 +27,8 @@ def _equals(left: Any, right: Any) -> bool:
     mine = paths.parts_of(left)
     if mine is None:
         right = tuple(right) if _is_size(left) and isinstance(right, list) else right
+        if isinstance(left, Column) or isinstance(right, Column):
+            return (left == right) is True
         return not walk.is_tree(right) and bool(left == right)
     theirs = paths.parts_of(right)
     alike = theirs is not None and walk.is_tree(left) == walk.is_tree(right)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Mapping
+from collections import OrderedDict, UserString, defaultdict, deque
+from collections.abc import Callable, Mapping, Sequence
 from itertools import count
 from typing import Any
 
@@ -31,6 +31,7 @@ class Container:
     is_mapping: bool = False
     has_context: bool = False  # operands must have the same class and context
     is_always_node: bool = False  # even with no tensor inside
+    is_list: bool = False  # with no tensor inside, its items are rows
 
 
 class TensorLike:
@@ -93,8 +94,12 @@ DEFAULTDICT = Container(
     is_mapping=True,
 )
 SEQUENCE = Container(_take_sequence, lambda cls, items, _: cls(items))
-NAMEDTUPLE = Container(_take_sequence, lambda cls, items, _: cls._make(items))
-DEQUE = Container(lambda queue: (list(queue), queue.maxlen), lambda cls, items, n: cls(items, n))
+NAMEDTUPLE = Container(_take_sequence, lambda cls, items, _: cls._make(items), is_always_node=True)
+LIST_SUBCLASS = dataclasses.replace(SEQUENCE, is_list=True)
+OTHER_SEQUENCE = Container(_take_sequence, lambda cls, items, _: items, is_list=True)
+DEQUE = Container(
+    lambda queue: (list(queue), queue.maxlen), lambda cls, items, n: cls(items, n), is_list=True
+)
 DATACLASS = Container(_take_dataclass, rebuild_dataclass)
 TORCH_NODE = Container(
     _take_torch_node,
@@ -112,6 +117,12 @@ def is_return_type(cls: type) -> bool:
 
 def is_namedtuple(cls: type) -> bool:
     return issubclass(cls, tuple) and hasattr(cls, "_fields") and hasattr(cls, "_make")
+
+
+def is_sequence(cls: type) -> bool:
+    """Whether its items are values of their own, unlike those of a string."""
+    whole = (str, bytes, bytearray, memoryview, UserString, PerRow)
+    return issubclass(cls, Sequence) and not issubclass(cls, whole)
 
 
 def leaf_tag(cls: type) -> int:
@@ -154,14 +165,18 @@ def classify_tree(cls: type) -> int | Container:
     answer = classify_plain(cls)
     if not isinstance(answer, int) or answer != CONSTANT or cls is torch.Size or cls is str:
         return answer
-    if issubclass(cls, Mapping):
+    # DI-treetensor's trees have a mapping's methods, but not its base class.
+    is_di_tree = hasattr(cls, "_detach") and hasattr(cls, "items")
+    if issubclass(cls, Mapping) or is_di_tree:
         return MAPPING
     if issubclass(cls, (list, tuple)):
-        return SEQUENCE
+        return LIST_SUBCLASS if issubclass(cls, list) else SEQUENCE
     if hasattr(cls, "__dataclass_fields__"):
         return DATACLASS
     is_torch_node = cls in _pytree.SUPPORTED_NODES and cls.__module__ != "builtins"
-    return TORCH_NODE if is_torch_node else CONSTANT
+    if is_torch_node:
+        return TORCH_NODE
+    return OTHER_SEQUENCE if is_sequence(cls) else CONSTANT
 
 
 PLAIN_RULES = Rules(classify_plain)

@@ -23,6 +23,7 @@ cdef class Structure:
     cdef list owned                       # owns every object that `entries` points to
     cdef readonly Rules rules
     cdef readonly Py_ssize_t num_leaves
+    cdef readonly bint has_lists          # some node is a list of tensors
     cdef bint runs_user_code              # building calls a user's constructor
 
     cdef list read(self, obj, Rules rules, is_leaf)

@@ -43,6 +43,28 @@ cdef object take_apart(container, obj, list context_out):
     return children
 
 
+cdef inline bint is_list(Rules rules, obj, int tag) except -1:
+    return tag == LIST or (tag == OTHER and rules.container_of(obj).is_list)
+
+
+cdef bint holds_tensor(Rules rules, obj, int depth) except -1:
+    """Or an array, a Column, a tree or a registered node: anything but plain values."""
+    cdef int tag = tag_of(rules, obj)
+    if tag <= TREE:
+        return tag >= ARRAY
+    if depth >= MAX_DEPTH:
+        raise errors.too_deep()
+    if tag == OTHER:
+        container = rules.container_of(obj)
+        if container.is_always_node and container is not containers.NAMEDTUPLE:
+            return True
+        obj = take_apart(container, obj, [])
+    for child in obj.values() if isinstance(obj, dict) else obj:
+        if holds_tensor(rules, child, depth + 1):
+            return True
+    return False
+
+
 @cython.freelist(8)
 cdef class Structure:
     """The shape of a nested object, without its leaves."""
@@ -70,7 +92,7 @@ cdef class Structure:
     cdef void clear(self) noexcept:
         """To be read into again."""
         self.entries.clear()
-        self.runs_user_code = False
+        self.runs_user_code = self.has_lists = False
         empty(self.owned)
 
     @cython.final
@@ -96,6 +118,11 @@ cdef class Structure:
             return tag >= ARRAY
         if depth >= MAX_DEPTH:
             raise errors.too_deep()
+        if self.rules.lists_need_data and is_list(self.rules, obj, tag):
+            if not holds_tensor(self.rules, obj, depth):
+                leaves.append(obj)
+                return False
+            self.has_lists = True
 
         node.tag = tag
         node.cls = <PyObject*>Py_TYPE(obj)

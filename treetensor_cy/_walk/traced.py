@@ -14,6 +14,8 @@ from .containers import (
     COLUMN,
     CONSTANT,
     DICT,
+    LIST,
+    NAMEDTUPLE,
     OTHER,
     TREE,
     TREE_RULES,
@@ -53,6 +55,17 @@ def _pairs(items: Any) -> list[tuple[Any, Any]]:
     return list(items.items() if isinstance(items, dict) else enumerate(items))
 
 
+def _holds_tensor(obj: Any, depth: int) -> bool:
+    if tag(obj) <= TREE:
+        return tag(obj) >= ARRAY
+    if depth >= errors.MAX_DEPTH:
+        raise errors.too_deep()
+    container = classify_tree(type(obj))
+    if getattr(container, "is_always_node", False) and container is not NAMEDTUPLE:
+        return True
+    return any(_holds_tensor(child, depth + 1) for _, child in _pairs(_take(obj)[0]))
+
+
 class Structure:
     """One node, or a leaf if `parts` is None."""
 
@@ -61,7 +74,9 @@ class Structure:
         self.at = at
         self.holds_data = tag(obj) >= ARRAY
         found: list[Any] = []
-        if tag(obj) >= TREE:
+        is_list = tag(obj) == LIST or getattr(classify_tree(type(obj)), "is_list", False)
+        self.has_lists = False
+        if tag(obj) >= TREE and not (need_data and is_list and not _holds_tensor(obj, len(at))):
             if len(at) >= errors.MAX_DEPTH:
                 raise errors.too_deep()
             items, self.context = _take(obj)
@@ -77,6 +92,7 @@ class Structure:
             )
             if self.holds_data or not need_data:
                 self.parts = parts
+                self.has_lists = is_list or any(part.has_lists for part in parts.values())
         leaves.extend([obj] if self.parts is None else found)
 
     def paths(self, with_empty_nodes: bool = False) -> list[Path]:

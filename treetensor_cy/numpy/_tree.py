@@ -20,7 +20,7 @@ from .._tree.namespace import as_tensor
 from .._tree.tensor import Tensor
 from .._tree.values import Object, Size
 from .._walk import walk
-from .._walk.containers import ARRAY, NUMBER, TensorLike, leaf_tag
+from .._walk.containers import ARRAY, NUMBER, TensorLike, is_sequence, leaf_tag
 
 
 def to_array(value: Any, dtype: Any = None, copy: bool = False, force: bool = False) -> Any:
@@ -31,12 +31,13 @@ def to_array(value: Any, dtype: Any = None, copy: bool = False, force: bool = Fa
         value = value.numpy(force=force)
     if isinstance(value, np.ndarray) and value.dtype.kind not in NUMERIC_KINDS:
         return Column(value) if value.ndim else value[()]
-    is_sequence = isinstance(value, (list, tuple))
+    is_list = is_sequence(type(value))
+    value = list(value) if is_list else value
     if isinstance(value, np.ndarray) or leaf_tag(type(value)) == NUMBER:
         return np.array(value, dtype, subok=True) if copy else np.asanyarray(value, dtype)
-    if is_sequence and holds_only_numbers(value):
+    if is_list and holds_only_numbers(value):
         return np.array(value, dtype)
-    return Column(value) if is_sequence or isinstance(value, Column) and copy else value
+    return Column(value) if is_list or isinstance(value, Column) and copy else value
 
 
 def _numpy_library(cls: type) -> Library:

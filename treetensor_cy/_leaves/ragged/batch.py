@@ -109,6 +109,16 @@ class RaggedBatch(TensorLike):
         """True where `tensor` holds data. It covers the batch and the ragged dimensions."""
         return copy_array(self._layout.mask, self._buffer.device)
 
+    @property
+    def lengths(self) -> torch.Tensor:
+        """How many rows of `concat` each item has."""
+        return copy_array(self._layout.lengths, self._buffer.device)
+
+    @property
+    def offsets(self) -> torch.Tensor:
+        """Where each item begins in `concat`, and then where the last one ends."""
+        return copy_array(self._layout.offsets, self._buffer.device)
+
     def __len__(self) -> int:
         return self._layout.count
 

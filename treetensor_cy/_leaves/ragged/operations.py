@@ -368,7 +368,9 @@ def _join(call: RaggedCall, rule: Joins) -> RaggedBatch:
     rank = max([*differing, *[batch._layout.rank for batch in batches]])
     batches = [x if x._layout.rank == rank else _with_rank(x, rank) for x in batches]
     layout = RaggedLayout(np.concatenate([batch._layout.sizes for batch in batches]))
-    return like._like(torch.cat([batch.concat for batch in batches]), layout)
+    # Empty lists became floats, which says nothing about the dtype.
+    filled = [batch for batch in batches if batch._layout.offsets[-1]] or batches
+    return like._like(torch.cat([batch.concat for batch in filled]), layout)
 
 
 def _as_batch(dense: torch.Tensor, like: RaggedBatch) -> RaggedBatch:

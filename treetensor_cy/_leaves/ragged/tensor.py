@@ -138,6 +138,20 @@ class NestedTensor(_Members):
         return cls._from_parts(tensor[mask], from_mask(mask.cpu().numpy()), padding_value)
 
     @classmethod
+    def from_concat(
+        cls, values: torch.Tensor, lengths: Any, padding_value: Any = 0
+    ) -> NestedTensor:
+        """Items of these lengths, over the very tensor that has them end to end."""
+        sizes = np.array(lengths.tolist() if isinstance(lengths, torch.Tensor) else lengths)
+        if sizes.ndim != 1 or (sizes.size and (sizes.dtype.kind not in "iu" or sizes.min() < 0)):
+            raise ValueError("lengths must be a sequence of integers, none below 0")
+        if values.ndim == 0 or sizes.sum() != len(values):
+            raise ValueError(
+                f"the lengths add up to {sizes.sum()}, for {list(values.shape)} values"
+            )
+        return cls._from_parts(values, RaggedLayout(sizes.astype(np.int64)[:, None]), padding_value)
+
+    @classmethod
     def from_torch_nested(cls, nested: torch.Tensor, padding_value: Any = 0) -> NestedTensor:
         return cls(nested, padding_value)
 
