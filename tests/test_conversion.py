@@ -181,3 +181,14 @@ def test_a_tree_of_di_treetensor_converts():
 
 def test_omit_can_ignore_missing_keys():
     assert list(T({"a": 1, "b": 2}).omit("a", ("c", "d"), strict=False)) == ["b"]
+
+
+def test_a_buffer_keeps_chats_of_any_length():
+    buffer = T({"reward": 0.0, "chat": [HELLO] * 2}).new_batch(2)
+    buffer[0] = {"reward": 1.0, "chat": [HELLO] * 3}
+    buffer[1] = T({"reward": 1.0, "chat": [HELLO]})
+    assert buffer.chat == [[HELLO] * 3, [HELLO]]
+
+
+def test_a_numpy_scalar_compares_with_a_column():
+    assert (np.int64(1) == Column([1, "a"])).tolist() == [True, False]

@@ -46,6 +46,7 @@ class Column(cells.ColumnBase, Sequence):
 
     __slots__ = ()
     __hash__ = None  # type: ignore[assignment]
+    __array_ufunc__ = None  # so that `np.int64(1) == column` comes here
 
     def __init__(self, values: Iterable[Any]) -> None:
         if isinstance(values, (str, bytes)):

@@ -242,7 +242,9 @@ def _lined_up(value: Any, shape: tuple[int, ...], rank: int, change: RowChange) 
         value = column_for(value, shape)
     if not isinstance(value, Column):
         return broadcast_cells(value, shape)
-    if not shape and value.shape != (1,):
+    sources = [change.call.leaves[-1][position] for position, _ in change.data()]
+    is_batch_of_one = all(tuple(getattr(x, "shape", ()))[:1] == (1,) for x in sources)
+    if not shape and (value.shape != (1,) or not is_batch_of_one):
         return to_cells(value.tolist())  # one row's list
     missing = 0
     for position, _ in change.data()[:1] if value.ndim < len(shape) else ():

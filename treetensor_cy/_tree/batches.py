@@ -7,8 +7,10 @@ from typing import Any, ClassVar
 
 import torch
 
+from .._leaves.column import Column
 from .._leaves.convert import convert_leaves
-from .._leaves.kinds import kind_of
+from .._leaves.kinds import data_kind, kind_of
+from .._leaves.labels import CONSTANT
 from .._table.operation import Function, Library
 from .._walk import errors, walk
 from .._walk.containers import TREE, TensorLike
@@ -101,4 +103,11 @@ class Batch(Tree):
         """Zeroed storage for `rows` rows like this one. Strings get a Column of None."""
         if rows < 0:
             raise ValueError(f"the number of rows cannot be negative, got {rows}")
-        return walk.convert(self, self._family(), lambda x: kind_of(x).blank(x, (rows,)), None)
+        lengths = [tuple(x.shape[:1]) for x in walk.leaves_of(self) if data_kind(x) is not None]
+
+        def blank(leaf: Any) -> Any:
+            # A list whose length no tensor shares, such as a chat, gets one cell in each row.
+            is_cell = isinstance(leaf, Column) and (len(leaf),) not in lengths
+            return (CONSTANT if is_cell else kind_of(leaf)).blank(leaf, (rows,))
+
+        return walk.convert(self, self._family(), blank, None)
