@@ -90,12 +90,12 @@ def multimodal(lib):
     def on_dicts():
         _ = [s["file"] for s in samples]
         images = torch.from_numpy(np.stack([s["image"] for s in samples]))
-        return [images, padded(), torch.tensor([s["label"] for s in samples])]
+        return [images, padded(), torch.tensor([s["label"] for s in samples], dtype=float)]
 
     def on_tensordict():
         dense = [{key: s[key] for key in ("image", "file", "label")} for s in samples]
         batch = torch.stack([lib.tree(sample) for sample in dense])
-        return [batch["image"], padded(), batch["label"]]
+        return [batch["image"], padded(), batch["label"].double()]
 
     return lib.choose(ours=ours, hand=on_dicts, tensordict=on_tensordict)
 
