@@ -25,6 +25,7 @@ from .groups import Groups, map_outputs
 from .layout import RaggedLayout
 
 _WRITES = (Action.UPDATE, Action.COPY)
+_ARITHMETIC = {"add", "sub", "mul", "div", "__add__", "__sub__", "__mul__", "__truediv__"}
 
 
 class RaggedCall:
@@ -77,7 +78,24 @@ def _first_batch(values: list[Any]) -> tuple[int, RaggedBatch]:
     raise TypeError("expected a NestedTensor among the arguments")
 
 
+def _is_plain_arithmetic(name: str, args: Args) -> bool:
+    """The commonest call: an operator between numbers and batches that share one layout."""
+    if name not in _ARITHMETIC or not isinstance(args[0], RaggedBatch):
+        return False
+    for x in args:
+        if isinstance(x, RaggedBatch):
+            if x._layout is not args[0]._layout or x._starts is not None or x.ndim != args[0].ndim:
+                return False
+        elif type(x) is not float and type(x) is not int:
+            return False
+    return True
+
+
 def apply(name: str, target: Any, args: Args, kwargs: Kwargs) -> Any:
+    if not kwargs and _is_plain_arithmetic(name, args):
+        buffers = [x._buffer if isinstance(x, RaggedBatch) else x for x in args]
+        result = invoke(target, tuple(buffers), kwargs)
+        return args[0] if result is buffers[0] else args[0]._like(result)
     call = RaggedCall(name, target, args, kwargs)
     rule, site, action = call.rule, call.site, call.declaration.action
     if isinstance(rule, Joins):
