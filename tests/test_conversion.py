@@ -192,3 +192,9 @@ def test_a_buffer_keeps_chats_of_any_length():
 
 def test_a_numpy_scalar_compares_with_a_column():
     assert (np.int64(1) == Column([1, "a"])).tolist() == [True, False]
+
+
+def test_chats_go_into_files(tmp_path):
+    chats = [[HELLO], [HELLO, {"role": "tool", "calls": [1, None]}]]
+    ttorch.save_file(T({"y": [0, 1], "chat": chats}), tmp_path / "chats")
+    assert ttorch.load_file(tmp_path / "chats").chat == chats

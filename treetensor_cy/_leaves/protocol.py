@@ -111,6 +111,8 @@ def plain_value(value: Any) -> Any:
     value = value.item() if isinstance(value, (np.number, np.bool_, np.str_)) else value
     if type(value) is list:
         return [plain_value(item) for item in value]
+    if type(value) is dict and all(type(key) is str for key in value):
+        return {key: plain_value(item) for key, item in value.items()}
     if value is None or type(value) in (str, bool, int, float):
         return value
     raise TypeError(f"cannot store an object of type {type(value).__name__}; use torch.save")
