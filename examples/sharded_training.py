@@ -103,7 +103,10 @@ def run_rank(rank, folder):
     torch.testing.assert_close(first + resumed, expected, rtol=1e-4, atol=0)
     for step in range(STEPS) if rank == 0 else ():
         print(f"step {step:2}: trees {(first + resumed)[step]:.5f}, dicts {expected[step]:.5f}")
-    dist.destroy_process_group()
+    sys.stdout.flush()
+    dist.barrier()
+    # Gloo's threads may outlive the group, and abort a Python that is shutting down.
+    os._exit(0)
 
 
 if __name__ == "__main__":

@@ -198,3 +198,11 @@ def test_chats_go_into_files(tmp_path):
     chats = [[HELLO], [HELLO, {"role": "tool", "calls": [1, None]}]]
     ttorch.save_file(T({"y": [0, 1], "chat": chats}), tmp_path / "chats")
     assert ttorch.load_file(tmp_path / "chats").chat == chats
+
+
+def test_equal_lengths_do_not_make_a_dimension():
+    row = T({"reward": 0.0, "chat": [HELLO] * 2})
+    assert ttorch.stack([row] * 3).chat.shape == (3,)
+    sample = {"x": np.ones(2), "tags": np.array(["a", "b"])}
+    tags = ttorch.collate([sample] * 3).tags
+    assert tags.shape == (3,) and tags[0] == ["a", "b"]

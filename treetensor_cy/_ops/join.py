@@ -39,6 +39,10 @@ def _is_one_row(call: Call, sample: int, values: Any) -> bool:
 
 def _stack_lists_of_objects(call: Call, position: int) -> bool:
     values = call.values_at(position)
+    if "_collating" in call.options:
+        values = [
+            x.tolist() if isinstance(x, np.ndarray) and not _is_data(x) else x for x in values
+        ]
     lists = {k: list(value) for k, value in enumerate(values) if is_sequence(type(value))}
     if all(map(holds_only_numbers, lists.values())) or any(map(_is_data, values)):
         return False
@@ -50,6 +54,17 @@ def _stack_lists_of_objects(call: Call, position: int) -> bool:
         shapes = [x.shape for x in call.leaves[sample] if isinstance(x, (np.ndarray, torch.Tensor))]
         call.leaves[sample][position] = with_inner_dims(Column(items), shapes)
     return False
+
+
+def _are_lists_within_rows(call: Call, labels: list[Any]) -> bool:
+    """Whether these are Columns such as chats: of a length that no tensor beside them has."""
+    if call.op.title != "stack" or _dim(call) != 0:
+        return False
+    if not all(isinstance(label, Column) for label in labels):
+        return False
+    call.open()
+    lengths = [tuple(leaf.shape[:1]) for leaf in call.leaves[0] if _is_data(leaf)]
+    return bool(lengths) and (len(labels[0]),) not in lengths
 
 
 def _is_data(value: Any) -> bool:
@@ -173,6 +188,9 @@ class Join(Procedure):
 
         def join(position: int, change: RowChange) -> None:
             labels = call.values_at(position)
+            if _are_lists_within_rows(call, labels):
+                call.results[position] = from_array(as_cells(x.tolist() for x in labels))
+                return
             call.results[position] = label_kind(labels).join(labels, change)
 
         for_each_label(call, join)
