@@ -29,11 +29,19 @@ def _dim(call: Call) -> Any:
     return Site(None, *call.given()).argument(1, DIM_NAMES, 0)
 
 
+def _stacks_rows(call: Call) -> bool:
+    return call.op.title == "stack" and _dim(call) == 0
+
+
+def _dense_shapes(call: Call, sample: int) -> list[Any]:
+    return [x.shape for x in call.leaves[sample] if isinstance(x, (np.ndarray, torch.Tensor))]
+
+
 def _is_one_row(call: Call, sample: int, values: Any) -> bool:
     """Whether a sample's list of non-numbers is one cell, not a row for each of its tensors'."""
-    if call.op.title != "stack" or _dim(call) != 0:
+    if not _stacks_rows(call):
         return False
-    shapes = [x.shape for x in call.leaves[sample] if isinstance(x, (np.ndarray, torch.Tensor))]
+    shapes = _dense_shapes(call, sample)
     return not shapes or any(tuple(shape[:1]) != (len(values),) for shape in shapes)
 
 
@@ -51,14 +59,13 @@ def _stack_lists_of_objects(call: Call, position: int) -> bool:
         call.set_result(position, from_array(as_cells(cells)))
         return True
     for sample, items in lists.items():
-        shapes = [x.shape for x in call.leaves[sample] if isinstance(x, (np.ndarray, torch.Tensor))]
-        call.leaves[sample][position] = with_inner_dims(Column(items), shapes)
+        call.leaves[sample][position] = with_inner_dims(Column(items), _dense_shapes(call, sample))
     return False
 
 
 def _are_lists_within_rows(call: Call, labels: list[Any]) -> bool:
     """Whether these are Columns such as chats: of a length that no tensor beside them has."""
-    if call.op.title != "stack" or _dim(call) != 0:
+    if not _stacks_rows(call):
         return False
     if not all(isinstance(label, Column) for label in labels):
         return False
