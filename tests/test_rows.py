@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import gc
 import multiprocessing
 import signal
 import sys
@@ -418,3 +419,46 @@ def test_a_write_never_changes_an_integer(value, dtype, index):
 def test_a_fill_must_fit_its_integer_leaf():
     with pytest.raises(RuntimeError, match="overflow.*at pixel"):
         ttorch.stack_union([{"pixel": np.uint8(3)}, {}], fill=-1)
+
+
+@pytest.mark.parametrize(
+    "take", [lambda t: t[0], lambda t: t.select(0, 0), lambda t: t.unbind()[0]]
+)
+def test_a_row_shows_later_writes_in_its_strings_too(take, both_paths):
+    names = ttorch.Column(["a", "b"])
+    tree = ttorch.Tensor({"x": [0, 1], "in": {"n": names, "pair": (torch.arange(2), names.copy())}})
+    row, renamed, copied = take(tree), take(tree), take(tree).clone()
+    renamed["in"].n = "mine"
+    tree[0] = {"x": 7, "in": {"n": "z", "pair": (7, "z")}}
+    assert (row.x, row["in"].n, row["in"].pair) == (7, "z", (7, "z"))
+    assert (copied.x, copied["in"].n, renamed["in"].n) == (0, "a", "mine")
+    tree["in"].n[:1] = ["y"]
+    assert row["in"].n == "y"
+
+
+def test_a_swap_of_views_does_what_it_does_to_a_tensor(both_paths):
+    tree, plain = labelled(), torch.arange(4)
+    tree[0], tree[1] = tree[1], tree[0]
+    plain[0], plain[1] = plain[1], plain[0]
+    assert tree.id.equal(plain) and tree.meta.name == [f"row{i}" for i in plain.tolist()]
+
+
+@pytest.mark.parametrize(
+    "alias",
+    [
+        lambda t: t.detach(),
+        lambda t: t.float().to("cpu"),
+        lambda t: t.numpy(),
+        lambda t: t.numpy().tensor(),
+    ],
+)
+def test_a_constant_cannot_change_in_only_one_of_two_aliases(alias, both_paths):
+    tree = ttorch.Tensor({"x": torch.zeros(2), "y": [0, 1], "in": {"mode": "train"}})
+    other, row = alias(tree), {"x": 5.0, "y": 5, "in": {"mode": "test"}}
+    for target in (other, tree):
+        with unchanged(tree), pytest.raises(RuntimeError, match=r"in\.mode"):
+            target[0] = row
+    del other
+    gc.collect()  # the errors' frames had it too
+    tree[0] = row
+    assert tree["in"].mode == ["test", "train"]

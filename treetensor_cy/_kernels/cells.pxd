@@ -1,6 +1,8 @@
 cimport numpy as cnp
 from libc.stdint cimport int64_t
 
+from treetensor_cy._kernels.links cimport Viewers
+
 
 cdef class Sealed:
     cdef readonly cnp.ndarray array
@@ -14,5 +16,7 @@ cdef object showing_less(column)
 cdef bint is_freely_writable(column) except -1
 cdef cnp.ndarray writable_cells(column)
 cpdef object view_column(column, cnp.ndarray slots, bint covers_more)
+cpdef object view_cell(column, int64_t number)
+cdef Viewers viewers_of(column)
 cpdef object copy_column(column)
 cpdef bint is_entangled(column) except -1

@@ -8,6 +8,7 @@ The classes are plain Python ones, because torch.compile has to construct them.
 cimport cython
 from cpython.object cimport PyObject
 
+from treetensor_cy._kernels.links cimport new_cell_view
 from treetensor_cy._walk.node cimport fill, offset_of, slot
 
 import os
@@ -47,9 +48,10 @@ class Store:
     is_lent: another store has the same cells, until one of them writes.
     source:  the store of a tree that shares some of its tensors with this one's, or None.
     process: the `Process` that made it, or None if it came through a pipe.
+    viewers: the single rows that show its cells. It is not set until there is one.
     """
 
-    __slots__ = ("cells", "numbers", "is_lent", "source", "process")
+    __slots__ = ("cells", "numbers", "is_lent", "source", "process", "viewers")
 
 
 class Process:
@@ -69,6 +71,7 @@ cdef Py_ssize_t SOURCE = offset_of(Store, "source"), PROCESS = offset_of(Store, 
 cdef Py_ssize_t STORE = offset_of(ColumnBase, "_store"), SLOTS = offset_of(ColumnBase, "_slots")
 cdef Py_ssize_t SHAPE = offset_of(ColumnBase, "_shape"), NUMBERS = offset_of(Store, "numbers")
 cdef Py_ssize_t COVERS_MORE = offset_of(ColumnBase, "_covers_more")
+cdef Py_ssize_t VIEWERS = offset_of(Store, "viewers")
 cdef object store_type = Store, column_base = ColumnBase, this_process
 
 
@@ -157,6 +160,25 @@ cpdef object view_column(column, cnp.ndarray slots, bint covers_more):
     return fill_column(blank_like(column), field(column, STORE), sealed(slots), shape, covers_more)
 
 
+cpdef object view_cell(column, int64_t number):
+    """For `build_rows`: the value in one slot, which later writes are to reach."""
+    check_column(column)
+    store = field(column, STORE)
+    if slot(store, VIEWERS)[0] == NULL:
+        fill(store, VIEWERS, Viewers.__new__(Viewers))
+    cdef cnp.ndarray cells = cells_of(store)
+    if not 0 <= number < cnp.PyArray_SIZE(cells):
+        raise IndexError("a slot is out of range")
+    value = <object>(<PyObject**>cnp.PyArray_DATA(cells))[number]
+    return new_cell_view(field(store, VIEWERS), number, value)
+
+
+cdef Viewers viewers_of(column):
+    """None if no row shows one of its cells."""
+    cdef PyObject* viewers = slot(field(column, STORE), VIEWERS)[0]
+    return None if viewers == NULL or (<Viewers>viewers).by_slot.empty() else <Viewers>viewers
+
+
 cdef object showing_less(column):
     store, slots, shape = field(column, STORE), field(column, SLOTS), field(column, SHAPE)
     return fill_column(blank_like(column), store, slots, shape, True)
@@ -203,6 +225,9 @@ def write_cells(column, cnp.ndarray slots not None, cnp.ndarray values not None)
     # Swapped, so that no old value is freed, which may run Python code, before all are written.
     for i in range(count):
         old[at[i]], new[i] = new[i], old[at[i]]
+    cdef Viewers viewers = viewers_of(column)
+    for i in range(0 if viewers is None else count):
+        viewers.show(at[i], <object>old[at[i]])
 
 
 cpdef object copy_column(column):

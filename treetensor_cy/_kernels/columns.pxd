@@ -10,6 +10,7 @@ cdef class CellWrites:
     cdef list values  # per Column, a list with the value of each chosen row
 
     cdef int commit(self) except -1
+    cdef int show(self) except -1
 
 
 cdef bint describe_slots(column, Leaf* slots) except -1
@@ -21,4 +22,5 @@ cdef int copy_columns(Call call) except -1
 cdef int gather_columns(Call call, Selection selection) except -1
 cdef int join_columns(Call call, bint stacking) except -1
 cdef bint pass_columns_on(Call call) except -1
+cdef int link_constants(Call call, result) except -1
 cdef CellWrites plan_cell_writes(Call call, Selection selection)

@@ -17,12 +17,15 @@ from treetensor_cy._kernels.cells cimport (
     is_freely_writable,
     owning,
     slots_of,
+    view_cell,
     view_column,
+    viewers_of,
     writable_cells,
 )
 from treetensor_cy._kernels.copying cimport prefetch
 from treetensor_cy._kernels.descriptor cimport FROM_PACK, MAX_DIMS
 from treetensor_cy._kernels.leaf cimport locate, read_array, same_shape, storage_of
+from treetensor_cy._kernels.links cimport Viewers, link_aliases
 from treetensor_cy._walk.tags cimport COLUMN, Rules, tag_of
 
 from treetensor_cy._walk import containers
@@ -117,12 +120,11 @@ cdef cnp.ndarray slots_view(cnp.ndarray slots, Geometry* view):
 
 
 cdef object column_view(column, Geometry* view):
-    """The rows that `view` shows of its slots; the value itself if that is one row."""
+    """The rows that `view` shows of its slots; a `CellView` if that is one row."""
     cdef cnp.ndarray slots = slots_of(column)
     if view.ndim > 0:
         return view_column(column, slots_view(slots, view), False)
-    cdef int64_t slot = (<int64_t*>cnp.PyArray_DATA(slots))[view.offset]
-    return <object>items_of(cells_of_column(column))[slot]
+    return view_cell(column, (<int64_t*>cnp.PyArray_DATA(slots))[view.offset])
 
 
 cdef object with_row_major_slots(column, Geometry* view):
@@ -250,6 +252,24 @@ cdef bint pass_columns_on(Call call) except -1:
     return not (aliased and fresh)
 
 
+cdef int link_constants(Call call, result) except -1:
+    """After an elementwise call, whose result may be over the memory of its operand."""
+    cdef list inputs = call.leaves[0]
+    cdef list constants = None
+    cdef size_t i
+    for position in call.labels:
+        if not is_column(inputs[position]):
+            constants = [*(constants or ()), position]
+    for i in range(0 if constants is None else call.pending.size()):
+        leaf, output = inputs[i], call.results[i]
+        if tag_of(RULES, leaf) != call.binding.data_tag:
+            continue
+        if leaf is output or NULL != storage_of(leaf) == storage_of(output):
+            link_aliases(call.structure, constants, call.operands[0], result)
+            break
+    return 0
+
+
 def pass_on(Call call not None):
     return pass_columns_on(call)
 
@@ -273,6 +293,20 @@ cdef class CellWrites:
                 cell = items_of(cells) + slot_at(&slots, self.selection, i)
                 old, cell[0] = cell[0], PyList_GET_ITEM(values, i)
                 PyList_SET_ITEM(values, i, <object>old)
+        return 0
+
+    cdef int show(self) except -1:
+        """To the single rows that view the written cells. It may run Python code."""
+        cdef Leaf slots
+        cdef Viewers viewers
+        cdef size_t i
+        for column in self.columns:
+            viewers = viewers_of(column)
+            if viewers is not None and describe_slots(column, &slots):
+                self.selection.fit(&slots)
+                for i in range(self.selection.rows.size()):
+                    slot = slot_at(&slots, self.selection, i)
+                    viewers.show(slot, <object>items_of(cells_of_column(column))[slot])
         return 0
 
 

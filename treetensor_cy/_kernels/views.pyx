@@ -29,6 +29,7 @@ from treetensor_cy._kernels.geometry cimport (
 )
 from treetensor_cy._kernels.kernel cimport Kernel
 from treetensor_cy._kernels.leaf cimport can_make_views, describe, detached, locate, new_view
+from treetensor_cy._kernels.links cimport build_rows
 from treetensor_cy._kernels.selection cimport read_slice
 from treetensor_cy._walk.lists cimport replace
 from treetensor_cy._walk.tags cimport COLUMN, TENSOR, Rules, tag_of
@@ -435,7 +436,7 @@ cdef object split(Call call, Request* request, family, Mode* mode):
             replace(leaves, positions[i], PyTuple_GET_ITEM(pieces[i], piece))
         if call.has_columns and not view_columns(call, request, None, leaves, &outcome):
             return None
-        trees.append(call.structure.build(leaves, family))
+        trees.append(build_rows(call.structure, leaves, call.labels, family))
     return tuple(trees)
 
 

@@ -156,7 +156,7 @@ cdef class RowCopies(Planned):
             copy_rows(&self.copies[i], self.selection)
             if self.copies[i].target.origin == FROM_TENSOR:
                 bump_version(self.targets[self.copies[i].position])
-        return 0
+        return 0 if self.cells is None else self.cells.show()
 
 
 cdef RowCopies plan_copies(Call call, index, value, Mode* mode):

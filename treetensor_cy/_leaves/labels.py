@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._kernels import cells
+from .._kernels import cells, links
 from .._table.indexing import INDEXING, dims_used_by
 from .._table.moves import Joins, padded, widened
 from .._table.operation import Action
-from .._walk import errors, walk
+from .._walk import containers, errors, walk
 from .._walk.containers import ARRAY, TENSOR
 from .column import (
     Column,
@@ -35,10 +35,8 @@ def all_same(values: Sequence[Any]) -> bool:
     return all(same_value(values[0], value) for value in values[1:])
 
 
-def _beside_converted(before: list[Any], after: list[Any]) -> list[Any]:
-    """`after`, with copies of the Columns unless its data is the very memory of `before`."""
-    pairs = [(a, b) for a, b in zip(before, after) if walk.tag(a) in (TENSOR, ARRAY)]
-    are_shared = [_is_same_memory(a, b) for a, b in pairs if not isinstance(b, Column)]
+def _beside_converted(before: list[Any], after: list[Any], are_shared: list[bool]) -> list[Any]:
+    """`after`, with copies of the Columns unless all its data is the very memory of `before`."""
     leaves = list(after)
     for position, leaf in enumerate(before if not all(are_shared) else ()):
         if isinstance(leaf, Column):
@@ -58,10 +56,15 @@ def convert_with_labels(data: Any, family: Any, convert: Callable[[Any], Any]) -
     """For a conversion to another dtype or device, which copies some leaves."""
     tree = convert_leaves(data, family, convert)
     before = [] if walk.is_traced() else walk.leaves_of(data)
-    if Column not in {*map(type, before)}:
+    constants = [i for i, leaf in enumerate(before) if walk.tag(leaf) == containers.CONSTANT]
+    if not constants and Column not in {*map(type, before)}:
         return tree
     after, structure = walk.flatten(tree)
-    return structure.build(_beside_converted(before, after), family)
+    pairs = [(a, b) for a, b in zip(before, after) if walk.tag(a) in (TENSOR, ARRAY)]
+    are_shared = [_is_same_memory(a, b) for a, b in pairs if walk.tag(b) in (TENSOR, ARRAY)]
+    tree = structure.build(_beside_converted(before, after, are_shared), family)
+    links.link_aliases(structure, constants if any(are_shared) else (), data, tree)
+    return tree
 
 
 def _common_rows(change: RowChange, operand: int, label: np.ndarray, rank: int) -> tuple[int, ...]:
@@ -183,7 +186,13 @@ class ColumnKind(Label):
         change.check_results(leaf._shape, [slots.shape for slots in outputs])
         some, every = change.aliasing()
         covers_more = every and bool(outputs) and change.shows_less(leaf._shape, outputs[0].size)
-        columns = [leaf._at(slots, every, covers_more) for slots in outputs]
+        are_viewed_rows = all(slots.ndim == 0 for slots in outputs) and change.gives_views()
+        columns = [
+            cells.view_cell(leaf, int(slots))
+            if are_viewed_rows
+            else leaf._at(slots, every, covers_more)
+            for slots in outputs
+        ]
         for column in columns if some and not every else ():
             if isinstance(column, Column):
                 column._store.source = leaf._store
@@ -304,6 +313,14 @@ class ConstantKind(Label):
             raise refusal
         if change.any_is_shared():
             raise RuntimeError(f"cannot change a constant {_IN_OTHER_PROCESSES}")
+        call = change.call
+        if not call.is_traced and links.has_alias(
+            call.structure, call.operands[0], change.position
+        ):
+            raise RuntimeError(
+                "cannot change a constant while another tree shares these tensors; make it a "
+                "Column, or clone() the tree first"
+            )
         if index is Ellipsis and not isinstance(value, Column):
             return Replacement(value)
         used = None if walk.has_tree((index,), {}) else dims_used_by(index)

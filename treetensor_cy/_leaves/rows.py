@@ -157,6 +157,17 @@ class RowChange:
             self._aliased = any(shares), all(shares) and len(shares) > 0
         return self._aliased
 
+    def gives_views(self) -> bool:
+        """Whether all results share memory with their leaves, also those of no dimensions."""
+        leaves, results = self.call.leaves[0], self.call.results
+        if self.call.is_traced or self.call.has_packed_results or not self.data():
+            return False
+        return all(
+            kind.shares_memory(leaves[position], output)
+            for position, kind in self.data()
+            for output in as_outputs(results[position])[:1]
+        )
+
     def shows_less(self, shape: Sequence[int], rows_after: int | None = None) -> bool:
         """Whether a result holds only a part of each of its rows, as `t[:, 0]` does."""
         before = math.prod(shape)

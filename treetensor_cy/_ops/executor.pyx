@@ -11,7 +11,8 @@ from cpython.object cimport PyObject
 from cpython.ref cimport Py_INCREF
 from cpython.tuple cimport PyTuple_New, PyTuple_SET_ITEM
 
-from treetensor_cy._kernels.columns cimport pass_columns_on
+from treetensor_cy._kernels.columns cimport link_constants, pass_columns_on
+from treetensor_cy._kernels.links cimport build_rows
 from treetensor_cy._kernels.pack cimport packed_tree
 from treetensor_cy._kernels.torch_state cimport Mode, read_mode
 from treetensor_cy._walk.call cimport bind_call, holds_tree, recycle
@@ -209,11 +210,17 @@ cdef class Executor:
                 call.was_seen = True
                 self.procedure.move_labels(call)
         if call.has_packed_results:
-            return packed_tree(call.structure, self.family, call.results, None)
-        if call.results_are_data:
+            result = packed_tree(call.structure, self.family, call.results, None)
+        elif not call.results_are_data:
+            call.was_seen = True
+            return self.procedure.finish(call)
+        elif call.labels:
+            result = build_rows(call.structure, call.results, call.labels, self.family)
+        else:
             return call.structure.build(call.results, self.family)
-        call.was_seen = True
-        return self.procedure.finish(call)
+        if call.labels and self.keeps_shapes and not call.was_spread:
+            link_constants(call, result)
+        return result
 
 
 cdef inline bint any_packed(tuple args) except -1:

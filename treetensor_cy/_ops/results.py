@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from .._kernels.links import build_rows
 from .._leaves.protocol import PerOutput
 from .._walk import errors
 from .._walk.call import Call
@@ -28,7 +29,9 @@ def _combine(call: Call, results: list[Any], labels: set[int], several: bool = F
     library = call.op.library
     computed = [result for i, result in enumerate(results) if i not in labels]
     if not several and all(x is None or isinstance(x, library.data_types) for x in computed):
-        return call.structure.build(results, library.tree)
+        if call.is_traced:
+            return call.structure.build(results, library.tree)
+        return build_rows(call.structure, results, labels, library.tree)
     if several or any(_is_outputs(result, library.data_types) for result in computed):
         trees = [_combine(call, leaves, labels) for leaves in _by_output(call, results, labels)]
         return _like_outputs(computed[0] if computed else (), trees)

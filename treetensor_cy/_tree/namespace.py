@@ -15,6 +15,7 @@ from .._leaves.labels import convert_with_labels
 from .._table.members import named
 from .._table.operation import Operation
 from .._walk import walk
+from .._walk.node import Node
 from .members import function_for
 from .tensor import Tensor, wrap_function
 
@@ -77,7 +78,7 @@ def as_tensor(data: Any, dtype: Any = None, device: Any = None) -> Any:
     """New nodes that share the tensors and arrays of `data`; a `torch.Tensor` given no tree."""
     if not walk.is_tree(data):
         return torch.as_tensor(data, dtype=dtype, device=device)
-    if dtype is None and device is None:
+    if dtype is None and device is None and not isinstance(data, Node):
         return Tensor._convert(data)
     convert = functools.partial(to_leaf, dtype=dtype, device=device)
     return convert_with_labels(data, Tensor, convert)

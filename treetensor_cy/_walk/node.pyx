@@ -43,7 +43,7 @@ cdef class Deferred:
 class Node:
     """Base of every tree class."""
 
-    __slots__ = ("__children__", "__pack__", "__weakref__")
+    __slots__ = ("__children__", "__pack__", "__links__", "__weakref__")
 
 
 class Shadowable:
@@ -62,6 +62,7 @@ cdef Py_ssize_t offset_of(cls, name) except -1:
 
 cdef Py_ssize_t CHILDREN = offset_of(Node, "__children__")
 cdef Py_ssize_t PACK = offset_of(Node, "__pack__")
+cdef Py_ssize_t LINKS = offset_of(Node, "__links__")
 cdef Py_ssize_t TARGET = offset_of(Shadowable, "target")
 cdef Py_ssize_t NATIVE = offset_of(Shadowable, "native")
 cdef object shadowable_type = Shadowable
@@ -107,6 +108,13 @@ cdef dict open_node(node):
             fill(node, CHILDREN, unfolded)
             fill(node, PACK, None)
     return <object>slot(node, CHILDREN)[0]
+
+
+cdef list links_of(node):
+    """What `_kernels/links.pyx` keeps alive for as long as the node lives."""
+    if slot(node, LINKS)[0] == NULL:
+        fill(node, LINKS, [])
+    return <object>slot(node, LINKS)[0]
 
 
 cdef object get_opened(node, void* closure):
