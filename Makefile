@@ -35,6 +35,7 @@ sweep corners processes: $(VENV)/with-bench
 operators: $(VENV)/with-dev
 	$(BIN)/python -m tests.operator_samples
 	$(BIN)/python -m tests.row_samples
+	$(BIN)/python -m tests.ragged_samples
 
 stubs: $(VENV)/with-dev
 	$(BIN)/python -m treetensor_cy._stubs

@@ -48,15 +48,16 @@ def lookup(root, name):
     return found if callable(found) and not isinstance(found, type) else None
 
 
+def method(name):
+    def call(first, *args, **kwargs):
+        member = getattr(first, name)
+        return member(*args, **kwargs) if callable(member) else member
+
+    return call
+
+
 def forms(op):
     """Each way to call the operator: on trees, and on one leaf."""
-
-    def method(name):
-        def call(first, *args, **kwargs):
-            member = getattr(first, name)
-            return member(*args, **kwargs) if callable(member) else member
-
-        return call
 
     function = lookup(torch, op.name)
     if function:

@@ -20,7 +20,7 @@ import treetensor_cy as ttorch
 import treetensor_cy.numpy as tnp
 
 from .helpers import PATHS, on_path
-from .operator_samples import UNINITIALISED, attempt, is_mirrored, lookup, op_db
+from .operator_samples import UNINITIALISED, attempt, is_mirrored, lookup, method, op_db
 
 # Their values are drawn anew for each position, so only the Column and the shape can be checked.
 RANDOM = (
@@ -37,13 +37,6 @@ class Refused(Exception):
 
 def forms(op):
     """Each way to call the operator on a tree: a name, and `call(tree, *args, **kwargs)`."""
-
-    def method(name):
-        def call(tree, *args, **kwargs):
-            member = getattr(tree, name)
-            return member(*args, **kwargs) if callable(member) else member
-
-        return call
 
     def into(tree, *args, **kwargs):
         blank = function(tree["x"], *[x["x"] if is_tree(x) else x for x in args], **kwargs)

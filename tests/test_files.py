@@ -147,7 +147,7 @@ def with_description(path, change):
 
 
 def test_truncated_foreign_and_newer_files(path):
-    newer = with_description(path, lambda description, _: description.update(version=2))
+    newer = with_description(path, lambda description, _: description.update(version=3))
     for data, message in (
         (path.read_bytes()[:-1], ""),
         (b"", ""),

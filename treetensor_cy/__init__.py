@@ -17,6 +17,7 @@ from ._interop.loading import Dataset, collate
 from ._interop.modules import from_module, to_module
 from ._kernels.torch_state import fast_paths_available, general_path
 from ._leaves.column import Column
+from ._leaves.constant import Constant
 from ._leaves.ragged.tensor import NestedTensor, NestedTensorFuncWrapper, nested_functions
 from ._ops.apply import leading
 from ._table.registry import TorchFuncRegistry
@@ -31,6 +32,7 @@ from ._tree.values import Object, Size
 __version__ = "0.1.0"
 __all__ = [
     "Column",
+    "Constant",
     "Dataset",
     "NestedTensor",
     "NestedTensorFuncWrapper",

@@ -36,6 +36,7 @@ from torch import ComplexFloatStorage as ComplexFloatStorage
 from torch import ComplexType as ComplexType
 from torch import ConcreteModuleType as ConcreteModuleType
 from torch import ConcreteModuleTypeBuilder as ConcreteModuleTypeBuilder
+from torch import Constant as Constant
 from treetensor_cy._interop.loading import Dataset as Dataset
 from torch import DeepCopyMemoTable as DeepCopyMemoTable
 from torch import DeserializationStorageContext as DeserializationStorageContext

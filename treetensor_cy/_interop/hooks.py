@@ -9,6 +9,7 @@ import torch
 from torch.utils.data._utils.collate import default_collate_fn_map
 
 from .._leaves.column import restore_column
+from .._leaves.constant import Constant
 from .._leaves.ragged.tensor import restore_nested
 from .._storage import pickling
 from .._tree import base
@@ -33,4 +34,6 @@ def install() -> None:
     base.subclass_hooks.append(_announce)
     patches.install()
     default_collate_fn_map[base.Tree] = loading.collate_trees
-    torch.serialization.add_safe_globals([pickling.restore_tree, restore_column, restore_nested])
+    torch.serialization.add_safe_globals(
+        [pickling.restore_tree, restore_column, restore_nested, Constant]
+    )

@@ -10,8 +10,9 @@ import torch.utils.data
 from .._tree.batches import batch_size
 from .._tree.tensor import Tensor
 from .._tree.union import stack
-from .._walk import walk
-from .._walk.containers import TensorLike
+from .._walk import paths, walk
+from .._walk.containers import Fields, TensorLike
+from .._walk.errors import Path
 from .._walk.specs import tree_leaves
 
 
@@ -60,31 +61,31 @@ def collate(samples: Sequence[Any], ragged: Any = False) -> Any:
     samples = list(samples)
     if not samples:
         raise ValueError("cannot collate no samples")
-    options: dict[str, Any] = {"_collating": True, **({"ragged": ragged} if ragged else {})}
+    are_trees = all(map(walk.is_tree, samples))
+    named = paths.named_by(ragged)
     if tuple in map(type, walk.leaves_of(samples[0])):
         # Samples are matched against the first, so its tuples decide what is a node.
-        samples[0] = _with_tuples_as_nodes(samples[0])
-    if all(map(walk.is_tree, samples)):
-        return stack(samples, **options)
-    if ragged and ragged is not True:
-        keys = [ragged] if isinstance(ragged, str) else ragged
-        options["ragged"] = [("sample", *(k if type(k) is tuple else [k])) for k in keys]
-    batch = stack([{"sample": sample} for sample in samples], **options)["sample"]
+        samples[0] = _with_tuples_as_nodes(samples[0], (), named)
+    if are_trees:
+        return stack(samples, _collating=True, ragged=ragged)
+    ragged = [("sample", *path) for path in named] or ragged
+    batch = stack([{"sample": x} for x in samples], _collating=True, ragged=ragged)["sample"]
     if torch.utils.data.get_worker_info() is not None:
         _share_loose_tensors(batch)
     return batch
 
 
-class _Fields(tuple):
-    """A tuple that is a node whatever it holds, and is rebuilt as a plain one."""
-
-    _fields, _make = (), tuple
-
-
-def _with_tuples_as_nodes(sample: Any) -> Any:
+def _with_tuples_as_nodes(sample: Any, path: Path, ragged: list[Path]) -> Any:
+    """But for those that are named as ragged, which are sequences."""
     leaves, structure = walk.flatten(sample)
-    fields = [_Fields(map(_with_tuples_as_nodes, x)) if type(x) is tuple else x for x in leaves]
-    return structure.build(fields, dict)
+    for position, inner in enumerate(structure.paths()):
+        where = (*path, *inner)
+        if type(leaves[position]) is tuple and not any(where[: len(p)] == p for p in ragged):
+            parts = enumerate(leaves[position])
+            leaves[position] = Fields(
+                _with_tuples_as_nodes(x, (*where, i), ragged) for i, x in parts
+            )
+    return structure.build(leaves, dict)
 
 
 def _share_loose_tensors(batch: Any) -> None:

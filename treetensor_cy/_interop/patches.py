@@ -64,6 +64,8 @@ def _scatter_leaf(original: Function, leaf: Any, devices: Sequence[Any], dim: in
         return [structure.build(list(row), Tensor) for row in rows]
     if isinstance(leaf, NestedTensor):
         return [part.to(device) for part, device in zip(leaf.chunk(len(devices), dim), devices)]
+    if isinstance(leaf, containers.PerBatch):
+        return [leaf.to(device) for device in devices]
     if isinstance(leaf, Column) and 0 <= dim < leaf.ndim:
         numbers = torch.arange(leaf.shape[dim], device="cpu").chunk(len(devices))
         return [leaf[(*[slice(None)] * dim, part)] for part in numbers]

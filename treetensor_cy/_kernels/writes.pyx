@@ -32,9 +32,9 @@ from treetensor_cy._kernels.leaf cimport (
     same_shape,
 )
 from treetensor_cy._kernels.selection cimport Selection, select_rows
-from treetensor_cy._kernels.torch_state cimport Mode, read_mode
-from treetensor_cy._walk.call cimport Binding, Call, Planned, bind_call
-from treetensor_cy._walk.tags cimport TENSOR, Rules
+from treetensor_cy._kernels.torch_state cimport Mode
+from treetensor_cy._walk.call cimport Call, Planned, bind_call
+from treetensor_cy._walk.tags cimport Rules
 
 from treetensor_cy._walk import containers
 
@@ -226,13 +226,3 @@ cdef class RowWrite(Kernel):
             for i in range(call.pending.size() if copy_into_views(call, index, mode) else 0):
                 call.pending[i] = 0
         return 0
-
-
-def scatter_rows(target, index, source):
-    """`target[index] = source` if that is nothing but row copies; else nothing, and False."""
-    cdef Mode mode
-    if not read_mode(&mode):
-        return False
-    call = bind_call(({"": target}, {"": source}), None, Binding(TENSOR, False, True), RULES)
-    cdef RowCopies plan = plan_copies(call, index, None, &mode)
-    return plan is not None and plan.commit() == 0

@@ -25,7 +25,9 @@ class Array(DataKind):
     def describe(self, leaf: np.ndarray) -> Facts:
         return Facts(leaf.shape, str(leaf.dtype), "cpu", leaf.nbytes)
 
-    def blank(self, row: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    def blank(self, row: np.ndarray, shape: tuple[int, ...], device: Any) -> np.ndarray:
+        if device is not None and torch.device(device).type != "cpu":
+            raise ValueError(f"an array cannot be on {device}")
         return np.zeros((*shape, *row.shape), row.dtype)
 
     def count(self, leaf: np.ndarray) -> int:

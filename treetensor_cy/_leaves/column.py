@@ -98,6 +98,12 @@ class Column(cells.ColumnBase, Sequence):
         column._covers_more = covers_more
         return column
 
+    def _beside_copies(self) -> Column:
+        """For a tree that shares only some of its tensors with this Column's."""
+        copy = self.copy()
+        copy._store.source = self._store
+        return copy
+
     def _showing_less(self) -> Column:
         return self._over(self._store, True)
 
@@ -179,12 +185,17 @@ def from_array(values: np.ndarray) -> Any:
     return cells.take_over(object.__new__(Column), values)
 
 
+def are_rows(shape: Sequence[int], beside: Sequence[Any]) -> bool:
+    """Whether lists of this shape count rows: only if all the data beside them begins with it."""
+    return len(beside) > 0 and all(tuple(other[: len(shape)]) == tuple(shape) for other in beside)
+
+
 def with_inner_dims(column: Column, shapes: list[Any]) -> Column:
     """For a Column made of a list. Its inner lists become dimensions that all `shapes` have."""
     items, shape = column.tolist(), [len(column)]
-    while shapes and items and all(isinstance(item, (list, tuple)) for item in items):
+    while items and all(isinstance(item, (list, tuple)) for item in items):
         deeper = (*shape, len(items[0]))
-        if len(set(map(len, items))) > 1 or any(tuple(s[: len(deeper)]) != deeper for s in shapes):
+        if len(set(map(len, items))) > 1 or not are_rows(deeper, shapes):
             break
         items, shape = [value for item in items for value in item], list(deeper)
     return column if len(shape) == 1 else from_array(as_cells(items).reshape(shape))

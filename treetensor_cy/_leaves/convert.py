@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from .._walk import walk
-from .._walk.containers import ARRAY, CONSTANT, NUMBER, TENSOR, is_sequence, leaf_tag
+from .._walk.containers import ARRAY, CONSTANT, NUMBER, TENSOR, PerBatch, is_sequence, leaf_tag
 from .column import Column, with_inner_dims
 
 NUMERIC_KINDS = "biufc"
@@ -103,4 +103,4 @@ def to_leaf(value: Any, dtype: Any = None, device: Any = None, copy: bool = Fals
         return _from_numbers(value, dtype, device)
     if isinstance(value, (list, tuple)) or (copy and isinstance(value, Column)):
         return Column(value)
-    return value
+    return value.to(device) if device is not None and isinstance(value, PerBatch) else value

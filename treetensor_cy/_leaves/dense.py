@@ -144,8 +144,9 @@ class Dense(DataKind):
     def row_shape(self, leaf: torch.Tensor) -> Sequence[int]:
         return (leaf.size(0),) if leaf.is_nested else leaf.shape
 
-    def blank(self, row: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
-        return torch.zeros((*shape, *row.shape), dtype=row.dtype, device=row.device)
+    def blank(self, row: torch.Tensor, shape: tuple[int, ...], device: Any) -> torch.Tensor:
+        device = row.device if device is None else device
+        return torch.zeros((*shape, *row.shape), dtype=row.dtype, device=device)
 
     def shares_memory(self, leaf: torch.Tensor, other: Any) -> bool:
         if leaf is other or not isinstance(other, torch.Tensor):

@@ -5,12 +5,14 @@ from __future__ import annotations
 from typing import Any
 
 from .array import ARRAY
+from .constant import WRAPPED_CONSTANT
 from .dense import DENSE
 from .labels import COLUMN, CONSTANT
 from .protocol import DataKind, LabelKind, LeafKind
 from .ragged.kind import RAGGED
 
-KINDS: tuple[LeafKind, ...] = (DENSE, COLUMN, RAGGED, ARRAY, CONSTANT)  # the last takes any object
+# The last takes any object.
+KINDS: tuple[LeafKind, ...] = (DENSE, COLUMN, RAGGED, ARRAY, WRAPPED_CONSTANT, CONSTANT)
 
 
 def kind_of(leaf: Any) -> LeafKind:
@@ -27,9 +29,9 @@ def data_kind(leaf: Any) -> DataKind | None:
 
 def label_kind(leaves: list[Any]) -> LabelKind:
     """The kind that can hold all these labels: a constant fits into any other."""
-    for leaf in leaves:
-        kind = kind_of(leaf)
-        if isinstance(kind, LabelKind) and kind is not CONSTANT:
+    kinds = [kind_of(leaf) for leaf in leaves]
+    for kind in (WRAPPED_CONSTANT, *kinds):
+        if kind in kinds and isinstance(kind, LabelKind) and kind is not CONSTANT:
             return kind
     return CONSTANT
 

@@ -18,6 +18,7 @@ from .._walk import containers, errors, walk
 from .._walk.containers import ARRAY, TENSOR
 from .column import (
     Column,
+    are_rows,
     as_cells,
     broadcast_cells,
     column_for,
@@ -26,7 +27,7 @@ from .column import (
     same_value,
     to_cells,
 )
-from .convert import convert_leaves, to_leaf
+from .convert import NUMERIC_KINDS, convert_leaves, holds_only_numbers, to_leaf
 from .protocol import Commit, Facts, LabelKind, PerOutput, Replacement, plain_value
 from .rows import Misaligned, RowChange
 
@@ -40,8 +41,7 @@ def _beside_converted(before: list[Any], after: list[Any], are_shared: list[bool
     leaves = list(after)
     for position, leaf in enumerate(before if not all(are_shared) else ()):
         if isinstance(leaf, Column):
-            leaves[position] = leaf.copy()
-            leaves[position]._store.source = leaf._store if any(are_shared) else None
+            leaves[position] = leaf._beside_copies() if any(are_shared) else leaf.copy()
     return leaves
 
 
@@ -93,6 +93,34 @@ def _ways_of_joining(change: RowChange, label: np.ndarray) -> set[tuple[bool, in
     return {rule.along(ndim, site) for ndim in ranks or [label.ndim]}
 
 
+def as_one_cell_each(labels: list[Any]) -> Column:
+    return from_array(as_cells(x.tolist() if isinstance(x, Column) else x for x in labels))
+
+
+def data_shapes(leaves: list[Any]) -> list[Any]:
+    """Of the values that are data, or will be once they are converted."""
+    shapes = []
+    for leaf in leaves:
+        tag = walk.tag(leaf)
+        if tag == TENSOR or (tag == ARRAY and leaf.dtype.kind in NUMERIC_KINDS):
+            shapes.append((leaf.size(0),) if getattr(leaf, "is_nested", False) else leaf.shape)
+        elif tag == containers.NUMBER:
+            shapes.append(())
+        elif isinstance(leaf, (list, tuple)) and len(leaf) > 0 and holds_only_numbers(leaf):
+            shapes.append((len(leaf),))
+    return shapes
+
+
+def _are_lists_within_rows(labels: list[Any], change: RowChange) -> bool:
+    """Whether these samples' Columns are like chats, rather than a value for each of their rows."""
+    shapes = {label.shape for label in labels if isinstance(label, Column)}
+    if len(shapes) > 1:
+        return len({len(shape) for shape in shapes}) == 1
+    change.call.open()
+    beside = data_shapes(change.call.leaves[0])
+    return len(beside) > 0 and not are_rows(shapes.pop()[:1], beside)
+
+
 class Label(LabelKind):
     """What Columns and constants share. A constant is a Column of no dimensions."""
 
@@ -102,14 +130,10 @@ class Label(LabelKind):
         if are_constants and (all(x is None for x in leaves) if is_stack else all_same(leaves)):
             return leaves[0]
         ways = _ways_of_joining(change, to_cells(leaves[0]))
-        if are_constants and ways == {(True, 0)}:
-            return from_array(as_cells(leaves))
+        if ways == {(True, 0)} and (are_constants or _are_lists_within_rows(leaves, change)):
+            return as_one_cell_each(leaves)
         arrays = [to_cells(leaf) for leaf in leaves]
         rank = max(array.ndim for array in arrays)
-        are_lists = len({array.ndim for array in arrays} - {0}) == 1
-        if ways == {(True, 0)} and are_lists and len({array.shape for array in arrays}) > 1:
-            # Lists of strings of different lengths: each row keeps its own.
-            return from_array(as_cells(x.tolist() if isinstance(x, Column) else x for x in leaves))
 
         # Joined within each row: stacking at the rank itself still adds a dimension of rows.
         is_within = all(way is not None and way[1] >= rank for way in ways)
@@ -164,7 +188,7 @@ class ColumnKind(Label):
     def describe(self, leaf: Column) -> Facts:
         return Facts(tuple(leaf.shape), "Column")
 
-    def blank(self, row: Column, shape: tuple[int, ...]) -> Column:
+    def blank(self, row: Column, shape: tuple[int, ...], device: Any) -> Column:
         return from_array(np.full((*shape, *row.shape), None))
 
     def stays(self, column: Column, change: RowChange) -> bool:
@@ -205,9 +229,8 @@ class ColumnKind(Label):
         if every:
             return column._showing_less() if change.shows_less(column._shape) else column
         count = change.number_of_outputs()
-        copies = [column.copy() for _ in range(1 if count is None else count)]
-        for copy in copies if some else ():
-            copy._store.source = column._store
+        copy = column._beside_copies if some else column.copy
+        copies = [copy() for _ in range(1 if count is None else count)]
         return copies[0] if count is None else PerOutput(copies)
 
     def plan_write(self, leaf: Column, index: Any, value: Any, change: RowChange) -> Commit | None:
@@ -265,7 +288,7 @@ def _lined_up(value: Any, shape: tuple[int, ...], rank: int, change: RowChange) 
 
 _IN_OTHER_PROCESSES = (
     "beside tensors in shared memory: other processes would see the tensors change, but not the "
-    "Column; clone() the tree first"
+    "Column; clone() the tree first, or keep the rows in a ttorch.Buffer"
 )
 
 
@@ -289,7 +312,7 @@ class ConstantKind(Label):
     def row_shape(self, leaf: Any) -> None:
         return None
 
-    def blank(self, row: Any, shape: tuple[int, ...]) -> Column | None:
+    def blank(self, row: Any, shape: tuple[int, ...], device: Any) -> Column | None:
         return None if row is None else from_array(np.full(shape, None))
 
     def follow(self, leaf: Any, change: RowChange) -> Any:
@@ -313,10 +336,7 @@ class ConstantKind(Label):
             raise refusal
         if change.any_is_shared():
             raise RuntimeError(f"cannot change a constant {_IN_OTHER_PROCESSES}")
-        call = change.call
-        if not call.is_traced and links.has_alias(
-            call.structure, call.operands[0], change.position
-        ):
+        if change.may_have_aliases():
             raise RuntimeError(
                 "cannot change a constant while another tree shares these tensors; make it a "
                 "Column, or clone() the tree first"
@@ -336,6 +356,8 @@ class ConstantKind(Label):
         return Replacement(column)
 
     def encode(self, leaf: Any, store: Callable[[torch.Tensor], Any]) -> dict[str, Any]:
+        if type(leaf) is tuple and not leaf:  # as `collate` gives for a field with no parts
+            return {"kind": "tuple", "children": []}
         return {"kind": self.name, "value": plain_value(leaf)}
 
     def decode(self, node: dict[str, Any], read: Callable[[Any], torch.Tensor]) -> Any:

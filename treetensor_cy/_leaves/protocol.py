@@ -38,6 +38,7 @@ class PerOutput(tuple):
 class LeafKind:
     name: str  # in stored files
     types: tuple[type, ...]
+    file_version = 1  # the first that has it
 
     def describe(self, leaf: Any) -> Facts:
         raise NotImplementedError
@@ -46,8 +47,8 @@ class LeafKind:
         """The dimensions that could count rows; None if it is the same for all rows."""
         return leaf.shape
 
-    def blank(self, row: Any, shape: tuple[int, ...]) -> Any:
-        """Storage for `shape` rows like this one."""
+    def blank(self, row: Any, shape: tuple[int, ...], device: Any) -> Any:
+        """Storage for `shape` rows like this one; on its device if `device` is None."""
         raise NotImplementedError
 
     def plan_write(

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from .._kernels.links import has_alias
 from .._table.indexing import INDEXING
 from .._table.moves import agree, as_outputs, widened
 from .._table.operation import Args, Kwargs
@@ -251,6 +252,13 @@ class RowChange:
 
     def any_is_view(self) -> bool:
         return any(kind.is_view(self.call.leaves[0][i]) for i, kind in self.data())
+
+    def may_have_aliases(self) -> bool:
+        """Whether another tree may show the written data beside its own copy of this constant."""
+        call = self.call
+        if self.any_is_view() or self.any_is_shared():
+            return True
+        return not call.is_traced and has_alias(call.structure, call.operands[0], self.position)
 
     def any_is_shared(self) -> bool:
         """Whether other processes may see some of the data."""

@@ -6,8 +6,10 @@ from typing import Any
 
 import torch
 
+from .._leaves.convert import to_leaf
 from .._table.operation import Args, Kwargs
 from .._walk.call import Call
+from .._walk.containers import PerBatch
 from . import transfer
 from .procedure import Procedure, without
 
@@ -43,7 +45,7 @@ def _parse(name: str, args: Args, kwargs: Kwargs) -> Kwargs:
 
 
 class Convert(Procedure):
-    checks_pending = True
+    checks_pending = moves_constants = True
 
     def prepare(self, call: Call) -> None:
         super().prepare(call)
@@ -63,3 +65,11 @@ class Convert(Procedure):
             moved = transfer.move_small(tensors, device, options.get("non_blocking", False))
             for number, tensor in moved.items():
                 call.set_result(positions[number], tensor)
+
+    def move_labels(self, call: Call) -> None:
+        super().move_labels(call)
+        (_, *args), kwargs = call.given()
+        for position in call.labels:
+            if isinstance(call.results[position], PerBatch):
+                device = _parse(call.op.name, tuple(args), kwargs).get("device")
+                call.results[position] = to_leaf(call.results[position], device=device)

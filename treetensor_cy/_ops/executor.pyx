@@ -33,6 +33,7 @@ cdef extern from "Python.h":
     Py_ssize_t PyVectorcall_NARGS(size_t)
 
 cdef Rules RULES = containers.TREE_RULES
+cdef type per_batch_type = containers.PerBatch
 cdef dict NO_KEYWORDS = {}
 
 
@@ -56,6 +57,7 @@ cdef class Executor:
         self.checks_labels = procedure.checks_labels(declaration.rows)
         self.builds_tree, self.keeps_shapes = procedure.builds_tree, declaration.rows.keeps_shapes
         self.returns_nothing, self.moves_rows = procedure.returns_nothing, declaration.rows.moves
+        self.moves_constants = procedure.moves_constants
         self.procedure = procedure
         return 0
 
@@ -205,7 +207,10 @@ cdef class Executor:
         if not self.builds_tree:
             call.was_seen = True
             return self.procedure.finish(call)
-        if call.labels and (call.has_columns or self.checks_labels or call.irregular):
+        if call.labels and self.moves_constants and any_per_batch(call):
+            call.was_seen = True
+            self.procedure.move_labels(call)
+        elif call.labels and (call.has_columns or self.checks_labels or call.irregular):
             if not (self.keeps_shapes and not self.checks_labels and pass_columns_on(call)):
                 call.was_seen = True
                 self.procedure.move_labels(call)
@@ -221,6 +226,13 @@ cdef class Executor:
         if call.labels and self.keeps_shapes and not call.was_spread:
             link_constants(call, result)
         return result
+
+
+cdef bint any_per_batch(Call call) except -1:
+    for position in call.labels:
+        if isinstance(call.results[position], per_batch_type):
+            return True
+    return False
 
 
 cdef inline bint any_packed(tuple args) except -1:

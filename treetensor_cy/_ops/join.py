@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._leaves.column import Column, as_cells, from_array, with_inner_dims
+from .._kernels.segments import join_integer_lists
+from .._leaves.column import Column, are_rows, as_cells, from_array, with_inner_dims
 from .._leaves.convert import NUMERIC_KINDS, holds_only_numbers
 from .._leaves.kinds import label_kind
+from .._leaves.labels import as_one_cell_each, data_shapes
 from .._leaves.ragged.tensor import NestedTensor
 from .._leaves.rows import RowChange
 from .._table.rules import DIM_NAMES, Rule, Site
@@ -33,45 +35,30 @@ def _stacks_rows(call: Call) -> bool:
     return call.op.title == "stack" and _dim(call) == 0
 
 
-def _dense_shapes(call: Call, sample: int) -> list[Any]:
-    return [x.shape for x in call.leaves[sample] if isinstance(x, (np.ndarray, torch.Tensor))]
-
-
-def _is_one_row(call: Call, sample: int, values: Any) -> bool:
-    """Whether a sample's list of non-numbers is one cell, not a row for each of its tensors'."""
-    if not _stacks_rows(call):
-        return False
-    shapes = _dense_shapes(call, sample)
-    return not shapes or any(tuple(shape[:1]) != (len(values),) for shape in shapes)
-
-
 def _stack_lists_of_objects(call: Call, position: int) -> bool:
-    values = call.values_at(position)
-    if "_collating" in call.options:
+    values, is_collating = call.values_at(position), "_collating" in call.options
+    are_arrays = all(isinstance(x, np.ndarray) and not _is_data(x) for x in values)
+    is_grid = are_arrays and len({x.shape for x in values}) == 1 and values[0].ndim > 0
+    if is_grid and _stacks_rows(call) and not is_collating:
+        call.set_result(position, from_array(np.stack([Column(x).to_array() for x in values])))
+        return True
+    if is_collating:
         values = [
             x.tolist() if isinstance(x, np.ndarray) and not _is_data(x) else x for x in values
         ]
     lists = {k: list(value) for k, value in enumerate(values) if is_sequence(type(value))}
     if all(map(holds_only_numbers, lists.values())) or any(map(_is_data, values)):
         return False
-    if "_collating" in call.options or any(_is_one_row(call, *pair) for pair in lists.items()):
-        cells = [x.tolist() if isinstance(x, Column) else x for x in values]
-        call.set_result(position, from_array(as_cells(cells)))
+    beside = {} if is_collating else {k: data_shapes(call.leaves[k]) for k in lists}
+    are_cells = _stacks_rows(call) and not all(
+        are_rows([len(items)], beside.get(k, ())) for k, items in lists.items()
+    )
+    if are_cells:
+        call.set_result(position, as_one_cell_each(values))
         return True
     for sample, items in lists.items():
-        call.leaves[sample][position] = with_inner_dims(Column(items), _dense_shapes(call, sample))
+        call.leaves[sample][position] = with_inner_dims(Column(items), beside[sample])
     return False
-
-
-def _are_lists_within_rows(call: Call, labels: list[Any]) -> bool:
-    """Whether these are Columns such as chats: of a length that no tensor beside them has."""
-    if not _stacks_rows(call):
-        return False
-    if not all(isinstance(label, Column) for label in labels):
-        return False
-    call.open()
-    lengths = [tuple(leaf.shape[:1]) for leaf in call.leaves[0] if _is_data(leaf)]
-    return bool(lengths) and (len(labels[0]),) not in lengths
 
 
 def _is_data(value: Any) -> bool:
@@ -96,7 +83,7 @@ def _fill_in_empty_lists(call: Call, position: int) -> None:
 
 
 def _was_empty_list(value: Any, is_sample: bool) -> bool:
-    is_plain = type(value) is torch.Tensor and value.is_floating_point()
+    is_plain = type(value) in (torch.Tensor, NestedTensor) and value.dtype.is_floating_point
     return is_plain and value.ndim == (1 if is_sample else 2) and value.shape[-1] == 0
 
 
@@ -122,10 +109,7 @@ def _convert_samples(call: Call) -> None:
 
 def _named_ragged(call: Call) -> list[int]:
     """The positions under the keys or paths that `ragged=` lists."""
-    names = call.options["ragged"]
-    if isinstance(names, (bool, np.bool_)):
-        return []
-    is_named = paths.under_any(call.operands[0], [names] if isinstance(names, str) else names)
+    is_named = paths.under_any(call.operands[0], paths.named_by(call.options["ragged"]))
     return [position for position, path in enumerate(call.structure.paths()) if is_named(path)]
 
 
@@ -137,6 +121,10 @@ def _join_ragged(call: Call) -> None:
     for position in sorted(named if named else pending if call.options["ragged"] is True else ()):
         leaves = call.values_at(position)
         if position in pending and not all(map(_is_data, leaves)):
+            is_named_stack = position in named and call.op.title == "stack" and not call.is_traced
+            joined = join_integer_lists(leaves) if is_named_stack else None
+            if joined is not None:
+                call.set_result(position, NestedTensor.from_concat(*joined))
             continue
         with errors.at_path(call.structure, position):
             if position not in pending and isinstance(call.results[position], torch.Tensor):
@@ -145,17 +133,15 @@ def _join_ragged(call: Call) -> None:
                 continue
             elif call.op.title == "stack":
                 if position in named or any(x.shape != leaves[0].shape for x in leaves):
-                    call.set_result(position, NestedTensor(leaves))
+                    call.set_result(position, _as_ragged(NestedTensor(leaves)))
             elif position in named or any(x.shape[1:] != leaves[0].shape[1:] for x in leaves):
                 call.set_result(position, torch.cat([_as_ragged(leaf) for leaf in leaves]))
 
 
 def _as_ragged(batch: Any) -> Any:
-    if isinstance(batch, NestedTensor):
-        return batch
     if batch.ndim < 2:
         raise ValueError("a ragged field needs a sequence in each row")
-    return NestedTensor.from_concat(batch.flatten(0, 1), [batch.shape[1]] * len(batch))
+    return batch if isinstance(batch, NestedTensor) else NestedTensor._from_dense(batch)
 
 
 def _explain_shapes(call: Call, position: int, dim: int) -> str | None:
@@ -186,7 +172,7 @@ class Join(Procedure):
             _join_ragged(call)  # arrays need no converting for this
         if call.irregular:
             _convert_samples(call)
-        if ragged and (call.irregular or call.op.title != "stack"):
+        if ragged and (call.op.title != "stack" or call.irregular and call.pending_positions()):
             _join_ragged(call)
 
     def move_labels(self, call: Call) -> None:
@@ -195,9 +181,6 @@ class Join(Procedure):
 
         def join(position: int, change: RowChange) -> None:
             labels = call.values_at(position)
-            if _are_lists_within_rows(call, labels):
-                call.results[position] = from_array(as_cells(x.tolist() for x in labels))
-                return
             call.results[position] = label_kind(labels).join(labels, change)
 
         for_each_label(call, join)

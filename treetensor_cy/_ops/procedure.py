@@ -111,6 +111,7 @@ class Procedure:
 
     is_strict = False  # no leaf may spread over a subtree
     checks_pending = False  # `prepare` must see every position that goes to torch
+    moves_constants = False  # `move_labels` must see every `Constant`
     writes = False  # into its first argument
     returns_nothing = False  # a write returns its first argument otherwise
     builds_tree = True  # of its results; else `finish` has to say what the caller gets

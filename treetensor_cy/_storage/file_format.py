@@ -9,6 +9,8 @@ The description is `{"version": 1, "tree": node}`, and a node is an object with 
     ragged      "values" (a tensor node), "sizes", "shape", "padding"
     column      "shape", "values"
     constant    "value"
+    Constant    "value": `["plain", value]`, `["tensor", node]`, or "list", "tuple" or "dict" and a
+                list of such values, for a dict its pairs. Only files that have one are version 2
 """
 
 from __future__ import annotations
@@ -28,7 +30,7 @@ from .._walk.node import Node
 from .._walk.structure import flatten
 from . import skeleton
 
-VERSION = 1
+VERSION = 2
 METADATA_KEY = "treetensor_cy"
 
 
@@ -93,13 +95,14 @@ def encode(
         return encoded[number]
 
     root = _to_json(skeleton.describe(structure, numbers), encode_leaf, ())
-    return encoder.tensors, json.dumps({"version": VERSION, "tree": root}, separators=(",", ":"))
+    version = max([1, *(kind_of(leaf).file_version for leaf in unique)])
+    return encoder.tensors, json.dumps({"version": version, "tree": root}, separators=(",", ":"))
 
 
 def parse(description: str) -> dict[str, Any]:
     """The root node."""
     document = json.loads(description)
-    if document["version"] != VERSION:
+    if document["version"] not in range(1, VERSION + 1):
         raise ValueError(
             f"it has format version {document['version']!r:.20}, and this release reads up to "
             f"{VERSION}; upgrade treetensor_cy"

@@ -281,6 +281,19 @@ class Tree(Node):
         chosen = paths.under_any(self, [key for key in keys if strict or key in self])
         return paths.select(self, lambda path, _: not chosen(path))
 
+    def rename(self: _T, *names: Any, **more: Any) -> _T:
+        """New nodes with other keys. Give `old, new`, a dict of those, or keywords; paths too.
+
+        >>> import treetensor_cy as ttorch
+        >>> ttorch.Tensor({"a": 1, "b": 2}).rename({"a": "c", "b": ("sub", "b")}).paths()
+        [('c',), ('sub', 'b')]
+        """
+        pairs = {**dict([names] if len(names) == 2 else dict(*names)), **more}
+        moves = {paths.as_path(old): paths.as_path(new) for old, new in pairs.items()}
+        tree = copy_nodes(self)
+        paths.move(tree, moves, functools.partial(walk.new_tree, self._family()))
+        return tree
+
     def flatten_keys(self: _T, sep: str = ".") -> _T:
         """One level, with keys such as `"obs.image"`."""
         flat: dict[str, Any] = {}

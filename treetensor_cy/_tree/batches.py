@@ -2,26 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import Any, ClassVar
+import math
+import operator
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar
 
+import numpy as np
 import torch
 
-from .._leaves.column import Column
+from .._leaves.column import Column, are_rows
 from .._leaves.convert import convert_leaves
 from .._leaves.kinds import data_kind, kind_of
-from .._leaves.labels import CONSTANT
+from .._leaves.labels import CONSTANT, data_shapes
 from .._table.operation import Function, Library
 from .._walk import errors, walk
 from .._walk.containers import TREE, TensorLike
 from .base import Tree, yield_to_keys
 
+if TYPE_CHECKING:
+    from typing_extensions import Self
 
-def batch_size(tree: Any) -> int:
+
+def batch_size(tree: Any, dim: int = 0) -> int:
     """The first dimension, on which all leaves must agree."""
     leaves, structure = walk.flatten(tree)
-    shapes = [kind_of(leaf).row_shape(leaf) for leaf in leaves]
-    sizes = {i: rows[0] if len(rows) else None for i, rows in enumerate(shapes) if rows is not None}
+    # A Column that ends before `dim` is the same all along it.
+    shapes = [
+        None if isinstance(x, Column) and x.ndim <= dim else kind_of(x).row_shape(x) for x in leaves
+    ]
+    sizes = {i: x[dim] if len(x) > dim else None for i, x in enumerate(shapes) if x is not None}
     found = list(sizes.values())
     if not found:
         raise ValueError("a tree with no tensors has no batch size")
@@ -34,7 +43,8 @@ def batch_size(tree: Any) -> int:
             f"{'no dimensions' if size is None else size} at {errors.format_paths(where)}"
             for size, where in by_size.items()
         ]
-        raise ValueError(f"the leaves have no common first dimension: {'; '.join(listed)}")
+        which = f"dimension {dim}" if dim else "first dimension"
+        raise ValueError(f"the leaves have no common {which}: {'; '.join(listed)}")
     return found[0]
 
 
@@ -87,27 +97,67 @@ class Batch(Tree):
         shuffle: bool = False,
         drop_last: bool = False,
         generator: torch.Generator | None = None,
-    ) -> Iterator[Any]:
-        """Batches of `size` rows: views in order, or copies if shuffled."""
+        dim: int = 0,
+    ) -> Iterator[Self]:
+        """Batches of `size` rows along `dim`: views in order, or copies if shuffled.
+
+        >>> import treetensor_cy as ttorch
+        >>> [part.x.tolist() for part in ttorch.Tensor({"x": [1, 2, 3]}).minibatches(2)]
+        [[1, 2], [3]]
+        """
         if size < 1:
             raise ValueError(f"the size of a minibatch must be at least 1, got {size}")
-        rows = batch_size(self)
-        starts = range(0, rows - size + 1 if drop_last else rows, size)
-        if not shuffle:
-            return (self._index(slice(start, start + size)) for start in starts)
-        device = "cpu" if generator is None else generator.device
-        order = torch.randperm(rows, generator=generator, device=device)
-        return (self._index(order[start : start + size]) for start in starts)
+        if dim < 0:
+            raise ValueError("count dim from the front: the leaves' last dimensions differ")
+        rows = batch_size(self, dim)
+        parts: Any = (
+            slice(start, start + size)
+            for start in range(0, rows - size + 1 if drop_last else rows, size)
+        )
+        if shuffle:
+            device = "cpu" if generator is None else generator.device
+            order = torch.randperm(rows, generator=generator, device=device)
+            parts = (order[part] for part in parts)
+        return (self._index((*[slice(None)] * dim, part) if dim else part) for part in parts)
 
-    def new_batch(self, rows: int) -> Any:
-        """Zeroed storage for `rows` rows like this one. Strings get a Column of None."""
-        if rows < 0:
-            raise ValueError(f"the number of rows cannot be negative, got {rows}")
-        lengths = [tuple(x.shape[:1]) for x in walk.leaves_of(self) if data_kind(x) is not None]
+    def new_batch(self, rows: int | Sequence[int], device: Any = None) -> Self:
+        """Zeroed storage for so many rows like this one. Strings get a Column of None.
+
+        >>> import treetensor_cy as ttorch
+        >>> ttorch.Tensor({"obs": [0.5, 1.0]}).new_batch((8, 4)).obs.shape
+        torch.Size([8, 4, 2])
+        """
+        shape = tuple(map(operator.index, rows if isinstance(rows, Sequence) else [rows]))
+        if not shape or min(shape) < 0:
+            raise ValueError(f"the number of rows cannot be negative or missing, got {rows}")
+        beside = data_shapes(walk.leaves_of(self))
 
         def blank(leaf: Any) -> Any:
-            # A list whose length no tensor shares, such as a chat, gets one cell in each row.
-            is_cell = isinstance(leaf, Column) and (len(leaf),) not in lengths
-            return (CONSTANT if is_cell else kind_of(leaf)).blank(leaf, (rows,))
+            is_cell = isinstance(leaf, Column) and not are_rows(leaf.shape[:1], beside)
+            return (CONSTANT if is_cell else kind_of(leaf)).blank(leaf, shape, device)
 
         return walk.convert(self, self._family(), blank, None)
+
+    def cat_leaves(self, batch_dims: int = 1) -> Any:
+        """Each leaf's features, flattened and joined in key order. Strings are left out.
+
+        >>> import treetensor_cy as ttorch
+        >>> ttorch.Tensor({"at": [[1, 2], [3, 4]], "speed": [5, 6]}).cat_leaves().tolist()
+        [[1, 2, 5], [3, 4, 6]]
+        """
+        leaves, structure = walk.flatten(self)
+        parts: list[Any] = []
+        for position, leaf in enumerate(leaves):
+            if data_kind(leaf) is None:
+                continue
+            rows = tuple((parts[0] if parts else leaf).shape[:batch_dims])
+            is_dense = not isinstance(leaf, TensorLike)
+            if not is_dense or len(rows) != batch_dims or tuple(leaf.shape[:batch_dims]) != rows:
+                raise ValueError(
+                    f"cat_leaves needs dense leaves that share their first {batch_dims} dimensions;"
+                    f" {errors.format_path(structure.path(position))} has {list(leaf.shape)}"
+                )
+            parts.append(leaf.reshape((*rows, math.prod(leaf.shape[batch_dims:]))))
+        if not parts:
+            raise ValueError("a tree with no tensors has no leaves to join")
+        return np.concatenate(parts, -1) if self._library.is_numpy else torch.cat(parts, -1)

@@ -10,7 +10,7 @@ import torch
 
 from .._ops import transfer
 from .._walk import containers
-from .._walk.containers import Container, PerRow, TensorLike
+from .._walk.containers import Container, PerBatch, PerRow, TensorLike
 from .._walk.handlers import dispatch
 from .._walk.node import Node
 from .._walk.structure import flatten
@@ -77,7 +77,10 @@ def to_device(data: Any, device: torch.device | str | int) -> Any:
     def move(tensor: Any) -> Any:
         return moved.pop(id(tensor)) if id(tensor) in moved else tensor.to(device)
 
-    handlers = {(torch.Tensor, TensorLike): move, (str, type(None), PerRow): lambda value: value}
+    handlers = {
+        (torch.Tensor, TensorLike, PerBatch): move,
+        (str, type(None), PerRow): lambda value: value,
+    }
     return dispatch(data, handlers, _CONTAINER_RULES)
 
 

@@ -23,6 +23,7 @@ from .._walk.containers import ARRAY, TENSOR, TensorLike, as_dataclass
 from .base import yield_to_keys
 from .batches import Batch
 from .members import builtin_for, function_for, mirrors
+from .padding import pad_tree
 from .setters import SETTERS
 from .values import Object, Size
 
@@ -128,6 +129,20 @@ class Tensor(_Base):
     def floats(self) -> Any:
         """New nodes over only the floating leaves."""
         return paths.select(self, lambda _, x: walk.tag(x) == TENSOR and x.dtype.is_floating_point)
+
+    def to_padded(
+        self, value: Any = 0, side: str = "right", multiple_of: int = 1
+    ) -> tuple[Tensor, Tensor]:
+        """The tree with its ragged leaves padded, and a tree of their masks.
+
+        `value` may be a dict by key or path, which gives 0 to the leaves that it leaves out.
+
+        >>> from treetensor_cy import NestedTensor
+        >>> batch, masks = Tensor({"ids": NestedTensor([[1, 2], [3]])}).to_padded(-1, "left")
+        >>> batch.ids.tolist(), masks.ids.tolist()
+        ([[1, 2], [-1, 3]], [[True, True], [False, True]])
+        """
+        return pad_tree(self, Tensor, value, side, multiple_of)
 
     def numpy(self, *, force: bool = False) -> Any:
         """A `treetensor_cy.numpy.ndarray` tree over the same memory."""

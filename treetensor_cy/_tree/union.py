@@ -6,18 +6,24 @@ import functools
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 import torch
 
 from .._kernels.union import Union
+from .._leaves.column import Column, are_rows, broadcast_cells, from_array
+from .._leaves.constant import Constant
 from .._leaves.dense import check_integers_fit
-from .._walk import errors, walk
+from .._leaves.labels import as_one_cell_each, data_shapes
+from .._walk import errors, paths, walk
 from .tensor import Tensor, wrap_function
 
 stack = wrap_function(torch.stack)
 
 
-def stack_union(samples: Iterable[Any], fill: Any = 0) -> tuple[Any, Any]:
+def stack_union(samples: Iterable[Any], fill: Any = 0, ragged: Any = False) -> tuple[Any, Any]:
     """Stack samples with optional keys. Returns the batch and a tree of `present` masks.
+
+    An absent tensor is all `fill`, or empty if `ragged` names it, and any other value None.
 
     >>> batch, present = stack_union([{"r": 1.0}, {"r": 2.0, "info": {"score": 7}}])
     >>> batch.info.score, present.info.score
@@ -26,8 +32,12 @@ def stack_union(samples: Iterable[Any], fill: Any = 0) -> tuple[Any, Any]:
     samples = list(samples)
     if not samples or not all(map(walk.is_tree, samples)):
         raise ValueError("stack_union needs at least one sample, and each must be a mapping")
-    stack_leaf = functools.partial(_stack_leaf, fill)
-    return Union(Tensor, fill, _convert, stack_leaf, not Tensor._library.overrides).stack(samples)
+    stack_leaf = functools.partial(_stack_leaf, samples, fill, ragged)
+    may_copy = not Tensor._library.overrides and ragged in (False, True)
+    batch, present = Union(Tensor, fill, _convert, stack_leaf, may_copy).stack(samples)
+    if not may_copy:
+        paths.under_any(batch, paths.named_by(ragged))  # each must be in some sample
+    return batch, present
 
 
 def _convert(values: list[Any], path: errors.Path) -> list[Any]:
@@ -35,16 +45,53 @@ def _convert(values: list[Any], path: errors.Path) -> list[Any]:
     return [walk.children(Tensor._convert({name: value}))[name] for value in values]
 
 
-def _stack_leaf(fill: Any, values: list[Any], path: errors.Path) -> Any:
-    given = [value for value in values if value is not None]
-    name, blank = errors.format_path(path), None
-    if len(given) < len(values) and given and isinstance(given[0], torch.Tensor):
+def _stack_leaf(
+    samples: list[Any], fill: Any, ragged: Any, values: list[Any], path: errors.Path
+) -> Any:
+    given = [k for k, value in enumerate(values) if value is not None]
+    if not given:
+        return None
+    if any(isinstance(values[k], Column) for k in given):
+        return _stack_columns(samples, values, path)
+    name = errors.format_path(path)
+    blank: Any = None
+    example = next(
+        (values[k] for k in given if getattr(values[k], "shape", 0) != (0,)), values[given[0]]
+    )
+    is_named = any(path[: len(named)] == named for named in paths.named_by(ragged))
+    if isinstance(example, Constant):
+        blank = example
+    elif len(given) < len(values) and isinstance(example, torch.Tensor):
+        differ = ragged is True and len({getattr(values[k], "shape", 0) for k in given}) > 1
         try:
-            blank = _filled_like(given[0], fill)
+            blank = (
+                example[:0]
+                if (is_named or differ) and example.ndim
+                else _filled_like(example, fill)
+            )
         except RuntimeError as error:
             errors.add_path(error, path)
             raise
-    return stack([{name: blank if value is None else value} for value in values])[name]
+    rows = [{name: blank if value is None else value} for value in values]
+    return stack(rows, ragged=[name] if is_named else ragged is True)[name]
+
+
+def _stack_columns(samples: list[Any], values: list[Any], path: errors.Path) -> Column:
+    """As in `stack`, arrays and lists with an item for each row keep their dimensions."""
+    cells = [
+        paths.find(sample, path)[0] if x is not None else x for sample, x in zip(samples, values)
+    ]
+    shapes = {getattr(value, "shape", ()) for value in values if value is not None}
+    shape = tuple(shapes.pop())
+    keep_dims = not shapes and all(
+        cell is None
+        or isinstance(cell, np.ndarray)
+        or are_rows(shape[:1], data_shapes(walk.leaves_of(sample)))
+        for sample, cell in zip(samples, cells)
+    )
+    if not keep_dims:
+        return as_one_cell_each([x.tolist() if isinstance(x, np.ndarray) else x for x in cells])
+    return from_array(np.stack([broadcast_cells(value, shape) for value in values]))
 
 
 def _filled_like(leaf: torch.Tensor, fill: Any) -> torch.Tensor:

@@ -6,6 +6,7 @@ import numbers
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 
 from .._leaves.column import Column
@@ -15,6 +16,7 @@ from .._walk.containers import VALUE_RULES
 from .base import Tree, yield_to_keys
 
 _V = TypeVar("_V", bound=type)
+NO_KEYS: dict[str, Any] = {}
 
 
 def is_inert(value: Any) -> bool:
@@ -92,6 +94,9 @@ class Object(Values):
 
     __slots__ = ()
 
+    def __new__(cls, data: Any = NO_KEYS) -> Any:
+        return object.__new__(cls) if walk.is_tree(data) else data
+
     @classmethod
     def _family(cls) -> type[Tree]:
         return Object
@@ -120,6 +125,9 @@ class Size(Values):
     """A tree of `torch.Size`. Indexing and slicing apply to each size."""
 
     __slots__ = ()
+
+    def __new__(cls, data: Any = NO_KEYS) -> Any:
+        return object.__new__(cls) if walk.is_tree(data) else torch.Size(_to_size(data))
 
     @classmethod
     def _family(cls) -> type[Tree]:
@@ -153,6 +161,8 @@ class Size(Values):
 
 
 def _to_size(value: Any) -> Any:
+    if isinstance(value, (torch.Tensor, np.ndarray, np.integer)):
+        value = value.tolist()
     if isinstance(value, int):
         return torch.Size([value])
     if not isinstance(value, (list, tuple)):

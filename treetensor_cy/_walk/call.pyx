@@ -26,6 +26,7 @@ from treetensor_cy._walk.structure cimport Packed, StandIn, new_structure
 import operator
 
 from treetensor_cy._walk import containers, errors
+from treetensor_cy._walk.containers import is_tuple_of_parts
 
 
 cdef extern from "Python.h":
@@ -127,7 +128,8 @@ cdef class Call:
                 self.unusual[i] = any_unusual = True
                 if not is_node(self.structure, other[i]):
                     continue
-                if self.binding.strict or self.places[k].item >= 0:
+                may_spread = not self.binding.strict and self.places[k].item < 0
+                if not may_spread and not is_tuple_of_parts(first[i], other[i]):
                     clash = f"{errors.format_path(self.structure.path(i))} should be a leaf"
                     raise errors.differs(errors.Mismatch([], [], [clash]), k, True)
                 self.open()
@@ -194,10 +196,11 @@ cdef class Call:
         for i, other in enumerate(other_leaves):
             if is_node(self.structure, other):
                 inner = new_structure()
-                spread = [
-                    value if is_label(value) else leaves[i]
-                    for value in inner.read(other, TREE_RULES, None)
-                ]
+                values = inner.read(other, TREE_RULES, None)
+                if is_tuple_of_parts(leaves[i], other):
+                    leaves[i] = containers.Fields(leaves[i])
+                    continue
+                spread = [value if is_label(value) else leaves[i] for value in values]
                 leaves[i] = inner.build(spread, dict)
                 if not is_node(self.structure, leaves[i]):
                     where = errors.format_path(self.structure.path(i))

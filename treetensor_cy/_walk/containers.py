@@ -46,6 +46,15 @@ class PerRow:
     __slots__ = ()
 
 
+class PerBatch:
+    """Base of the constants that may hold tensors, which follow a move to another device."""
+
+    __slots__ = ()
+
+    def to(self, device: Any, non_blocking: bool = False) -> Any:
+        raise NotImplementedError
+
+
 class Leading:
     """An operand that lines up with the first dimensions of each leaf."""
 
@@ -59,6 +68,20 @@ class Leading:
     def __torch_function__(cls, *args: Any, **kwargs: Any) -> Any:
         # Lets torch's argument parser pass it on to the tree beside it.
         return NotImplemented
+
+
+class Fields(tuple):
+    """A tuple that is a node whatever it holds, and is rebuilt as a plain one."""
+
+    _fields, _make = (), tuple
+
+
+Fields.__name__ = "tuple"  # in messages
+
+
+def is_tuple_of_parts(leaf: Any, node: Any) -> bool:
+    """Whether a tuple of plain values pairs with a node by position."""
+    return type(leaf) is tuple and isinstance(node, tuple) and len(leaf) == len(node)
 
 
 def rebuild_dataclass(cls: Any, fields: Mapping[str, Any], context: Any = None) -> Any:

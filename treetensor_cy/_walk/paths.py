@@ -7,6 +7,8 @@ import functools
 from collections.abc import Callable, Iterable, MutableMapping
 from typing import Any
 
+import numpy as np
+
 from . import walk
 from .containers import LIST, TREE, TUPLE, classify_tree
 from .errors import Path, bad_key, format_path
@@ -26,6 +28,15 @@ def as_path(key: Any) -> Path:
     if not is_path(key):
         raise bad_key(key)
     return (key,) if isinstance(key, str) else key
+
+
+def named_by(keys: Any) -> list[Path]:
+    """For an option such as `ragged=`, which is a bool, a key, or a list of keys and paths."""
+    if keys is None or isinstance(keys, (bool, np.bool_)):
+        return []
+    return [
+        key if type(key) is tuple else (key,) for key in ([keys] if isinstance(keys, str) else keys)
+    ]
 
 
 def nearest_keys(name: str, keys: Iterable[Any]) -> str:
@@ -93,6 +104,24 @@ def put(tree: Any, path: Path, value: Any, wrap: Callable[[Any], Any]) -> None:
 def remove(tree: Any, path: Path) -> Any:
     get(tree, path)
     return _writable(get(tree, path[:-1]), path).pop(path[-1])
+
+
+def move(tree: Any, moves: dict[Path, Path], wrap: Callable[[Any], Any]) -> None:
+    """All at once, so keys can be swapped. A key that stays in its node keeps its place there."""
+    values = {old: get(tree, old) for old in moves}
+    parents = {old: _writable(get(tree, old[:-1]), old) for old in moves}
+    orders = {old[:-1]: (items, list(items)) for old, items in parents.items()}
+    for old, items in parents.items():
+        del items[old[-1]]
+    for old, new in sorted(moves.items(), key=lambda pair: len(pair[1])):
+        if find(tree, new)[1] == len(new):
+            raise ValueError(f"cannot rename {format_path(old)}: {format_path(new)} exists")
+        put(tree, new, values[old], wrap)
+    for parent, (items, order) in orders.items():
+        renamed = [moves.get((*parent, key), (*parent, key)) for key in order]
+        kept = [path[-1] for path in renamed if path[:-1] == parent and path[-1] in items]
+        for key in dict.fromkeys([*kept, *items]):
+            items[key] = items.pop(key)
 
 
 def merge(tree: Any, updates: dict[str, Any]) -> None:

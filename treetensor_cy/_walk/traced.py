@@ -19,8 +19,10 @@ from .containers import (
     OTHER,
     TREE,
     TREE_RULES,
+    Fields,
     Leading,
     classify_tree,
+    is_tuple_of_parts,
 )
 from .errors import Path
 
@@ -218,8 +220,9 @@ class Call:
             except errors.Mismatch as mismatch:
                 raise errors.differs(mismatch, k if item < 0 else item, item >= 0) from None
             nodes = [i for i, x in enumerate(other) if flatten(x)[1].parts is not None]
-            if nodes and not spreads:
-                clash = f"{errors.format_path(self.structure.path(nodes[0]))} should be a leaf"
+            clashes = [i for i in nodes if not is_tuple_of_parts(first[i], other[i])]
+            if clashes and not spreads:
+                clash = f"{errors.format_path(self.structure.path(clashes[0]))} should be a leaf"
                 raise errors.differs(errors.Mismatch([], [], [clash]), k, True)
             if nodes:
                 self.was_spread = True
@@ -289,6 +292,8 @@ def _spread(leaf: Any, other: Any) -> Any:
     values, structure = flatten(other)
     if structure.parts is None:
         return leaf
+    if is_tuple_of_parts(leaf, other):
+        return Fields(leaf)
     return structure.build([value if _is_label(value) else leaf for value in values], dict)
 
 

@@ -9,11 +9,12 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from ..._kernels import writes
+from ..._kernels import segments
 from ..._walk import walk
 from ..._walk.containers import TensorLike
 from ..column import on_cpu
 from ..convert import copy_array
+from ..dense import as_source
 from .layout import RaggedLayout
 
 _R = TypeVar("_R", bound="RaggedBatch")
@@ -47,6 +48,12 @@ class RaggedBatch(TensorLike):
         batch.padding_value = padding_value
         return batch
 
+    @classmethod
+    def _from_dense(cls: type[_R], dense: torch.Tensor, padding_value: Any = 0) -> _R:
+        rank = min(1, dense.ndim - 1)
+        layout = RaggedLayout(np.full((len(dense), rank), dense.shape[rank], np.int64))
+        return cls._from_parts(dense.flatten(0, rank), layout, padding_value)
+
     def _like(
         self: _R,
         buffer: torch.Tensor,
@@ -72,7 +79,27 @@ class RaggedBatch(TensorLike):
     @property
     def concat(self) -> torch.Tensor:
         """The items' ragged dimensions, flattened and joined. For a view with gaps, a copy."""
-        return self._buffer if self._starts is None else self._buffer.index_select(0, self._rows())
+        return self._buffer if self._starts is None else self._copy_of_rows()
+
+    def _copy_of_rows(self) -> torch.Tensor:
+        starts, offsets = self._item_starts, self._layout.offsets
+        rows = None if walk.is_traced() else segments.join_runs(self._buffer, starts, offsets)
+        return self._buffer.index_select(0, self._rows()) if rows is None else rows
+
+    def _for_each_row(self, per_item: torch.Tensor) -> torch.Tensor:
+        """One value for each item, as one for each row of `concat`."""
+        rows = None if walk.is_traced() else segments.repeat_rows(per_item, self._layout.offsets)
+        if rows is None:
+            return per_item.index_select(0, self._on_device(self._layout.owners))
+        return rows
+
+    def _rows_at(self, numbers: np.ndarray, places: np.ndarray) -> torch.Tensor:
+        """Where these places of these items lie in the buffer."""
+        lengths = self._layout.lengths[numbers]
+        if ((places >= lengths) | (places < -lengths)).any():
+            raise IndexError("an index is out of range for its item of the ragged batch")
+        rows = self._item_starts[numbers] + np.where(places < 0, places + lengths, places)
+        return self._on_device(np.asarray(rows))
 
     def _write_back(self, concat: torch.Tensor) -> None:
         """After a write to `concat`, which may have been a copy."""
@@ -92,22 +119,44 @@ class RaggedBatch(TensorLike):
     def ndim(self) -> int:
         return self._layout.rank + self._buffer.ndim
 
-    def padded_with(self, value: Any) -> torch.Tensor:
-        places, values = self._layout.places, self.concat
-        padded = values.new_full((math.prod(self._layout.padded), *self._tail), value)
-        if walk.is_traced() or not writes.scatter_rows(padded, places, values):
-            padded.index_copy_(0, self._on_device(places), values)
-        return padded.view(self.shape)
+    def _width(self, multiple_of: int = 1) -> int:
+        longest = self._layout.padded[1] if self._layout.rank else 0
+        return -(-longest // multiple_of) * multiple_of
+
+    def _padded(self, value: Any, width: int, on_left: bool = False) -> torch.Tensor:
+        layout, values = self._layout, self.concat
+        if layout.rank == 0:
+            return values.clone()
+        padded = values.new_full((layout.count, width, *layout.padded[2:], *self._tail), value)
+        is_plain = layout.rank == 1 and not walk.is_traced()
+        if is_plain and segments.pad_items(values, layout.offsets, padded, on_left) is not None:
+            return padded
+        places = self._on_device(np.flatnonzero(layout.mask(width, on_left)))
+        return padded.flatten(0, layout.rank).index_copy_(0, places, values).view(padded.shape)
+
+    def _mask(self, width: int, on_left: bool = False) -> torch.Tensor:
+        return copy_array(self._layout.mask(width, on_left), self._buffer.device)
+
+    def to_padded(
+        self, value: Any = 0, side: str = "right", multiple_of: int = 1
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """A new dense tensor and its mask. The options are about the first ragged dimension."""
+        if side not in ("left", "right") or multiple_of < 1:
+            raise ValueError('side must be "left" or "right", and multiple_of at least 1')
+        if type(value) is not int or value != 0:
+            value = as_source(value, self._buffer.dtype, "cpu").item()
+        width, on_left = self._width(multiple_of), side == "left"
+        return self._padded(value, width, on_left), self._mask(width, on_left)
 
     @property
     def tensor(self) -> torch.Tensor:
         """A new dense tensor, padded with `padding_value`."""
-        return self.padded_with(self.padding_value)
+        return self._padded(self.padding_value, self._width())
 
     @property
     def mask(self) -> torch.Tensor:
         """True where `tensor` holds data. It covers the batch and the ragged dimensions."""
-        return copy_array(self._layout.mask, self._buffer.device)
+        return self._mask(self._width())
 
     @property
     def lengths(self) -> torch.Tensor:
@@ -135,7 +184,13 @@ class RaggedBatch(TensorLike):
     def _numbers_at(self, index: Any) -> np.ndarray:
         if isinstance(index, slice) or type(index) is int:
             return np.asarray(range(len(self))[index], dtype=np.int64)
-        return torch.arange(len(self), device="cpu")[on_cpu(index)].numpy()
+        index = on_cpu(index)
+        numbers = np.asarray(index)
+        if numbers.dtype.kind != "i":  # a mask, or what torch has an error for
+            return torch.arange(len(self), device="cpu")[index].numpy()
+        if numbers.size and not -len(self) <= numbers.min() <= numbers.max() < len(self):
+            raise IndexError(f"an index is out of bounds for a ragged batch of {len(self)} items")
+        return numbers
 
     def _view_of(self: _R, numbers: np.ndarray) -> _R:
         """These items, over the same memory."""
@@ -154,4 +209,4 @@ class RaggedBatch(TensorLike):
         view = self._view_of(numbers)
         if is_view:
             return view
-        return self._like(view._buffer.index_select(0, view._rows()), view._layout)
+        return self._like(view._copy_of_rows(), view._layout)

@@ -23,7 +23,7 @@ class Ragged(DataKind):
     def row_shape(self, leaf: NestedTensor) -> Sequence[int]:
         return (len(leaf),)
 
-    def blank(self, row: NestedTensor, shape: tuple[int, ...]) -> Any:
+    def blank(self, row: NestedTensor, shape: tuple[int, ...], device: Any) -> Any:
         raise TypeError("a ragged leaf has no fixed size to reserve")
 
     def elements(self, leaf: NestedTensor) -> torch.Tensor:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from ..._kernels import rows
+from ..._kernels.segments import join_integer_lists
 from ..._walk import walk
 from ..convert import to_leaf
 
@@ -25,26 +26,24 @@ class RaggedLayout:
 
     @functools.cached_property
     def offsets(self) -> np.ndarray:
-        return np.concatenate([[0], self.lengths.cumsum()])
+        offsets = np.zeros(self.count + 1, np.int64)
+        np.add.accumulate(self.lengths, out=offsets[1:])
+        return offsets
 
     @functools.cached_property
     def padded(self) -> tuple[int, ...]:
         return self.count, *self.sizes.max(axis=0, initial=0).tolist()
 
-    @functools.cached_property
-    def mask(self) -> np.ndarray:
-        if self.rank == 1:
-            return np.arange(self.padded[1]) < self.sizes
-        mask = np.ones(self.padded, dtype=bool)
-        for dim, extent in enumerate(self.padded[1:]):
-            inside = np.arange(extent) < self.sizes[:, dim, None]
-            mask &= np.expand_dims(inside, [1 + d for d in range(self.rank) if d != dim])
+    def mask(self, width: int, on_left: bool = False) -> np.ndarray:
+        """Over the padded tensor, whose first ragged dimension is `width` long."""
+        if self.rank == 0:
+            return np.ones(self.count, bool)
+        places = np.arange(width)
+        mask = (places[::-1].copy() if on_left else places) < self.sizes[:, :1]
+        for dim in range(1, self.rank):
+            inside = np.arange(self.padded[1 + dim]) < self.sizes[:, dim, None]
+            mask = mask[..., None] & np.expand_dims(inside, tuple(range(1, 1 + dim)))
         return mask
-
-    @functools.cached_property
-    def places(self) -> np.ndarray:
-        """Each buffer row's place among the flattened rows of the padded tensor."""
-        return np.flatnonzero(self.mask)
 
     def same_as(self, other: RaggedLayout) -> bool:
         return self is other or np.array_equal(self.sizes, other.sizes)
@@ -54,33 +53,44 @@ class RaggedLayout:
         """Each buffer row's item."""
         return np.repeat(np.arange(self.count), self.lengths)
 
+    @functools.cached_property
+    def positions(self) -> np.ndarray:
+        """Each buffer row's place within its item."""
+        return self.rows_from(np.zeros(self.count, np.int64))
+
     def rows_from(self, starts: np.ndarray) -> np.ndarray:
         """Each row's place in a buffer where the items begin at `starts`."""
         return np.repeat(starts - self.offsets[:-1], self.lengths) + np.arange(self.offsets[-1])
 
     def coordinates(self) -> list[np.ndarray]:
         """Each buffer row's index in the padded tensor, by dimension."""
-        rest, found = self.rows_from(np.zeros(self.count, np.int64)), []
+        rest, found = self.positions, []
         for dim in range(self.rank - 1, 0, -1):
             rest, place = np.divmod(rest, self.sizes[self.owners, dim])
             found.append(place)
         return [self.owners, rest, *found[::-1]][: 1 + self.rank]
 
 
+def like_the_others(item: torch.Tensor, other: Any) -> torch.Tensor:
+    """An empty list says nothing about its dtype or rank, though torch makes it floating."""
+    if item.shape == (0,) and other.ndim > 1:
+        item = item.view(0, *other.shape[1:])
+    return item if item.numel() else item.to(other.dtype)
+
+
 def join_items(items: list[Any]) -> tuple[torch.Tensor, RaggedLayout]:
     """The dimensions up to the last that differs are ragged; at least the first is."""
     if not items:
         raise ValueError("a NestedTensor needs at least one tensor")
-    joined = None if walk.is_traced() else rows.cat_items(items)
+    joined = None if walk.is_traced() else rows.cat_items(items) or join_integer_lists(items)
     if joined is not None:
         return joined[0], RaggedLayout(np.array(joined[1], dtype=np.int64)[:, None])
     items = [item if type(item) is torch.Tensor else to_leaf(item) for item in items]
     for number, item in enumerate(items):
         if not isinstance(item, torch.Tensor):
             raise TypeError(f"item {number} is not a tensor, an array or a list of numbers")
-    # An empty list says nothing about the dtype, though torch makes it floating.
     filled = next((item for item in items if item.numel()), items[0])
-    items = [item if item.numel() else item.to(filled.dtype) for item in items]
+    items = [like_the_others(item, filled) for item in items]
     shapes = [item.shape for item in items]
     if len(set(map(len, shapes))) > 1:
         odd = next(i for i, shape in enumerate(shapes) if len(shape) != len(shapes[0]))

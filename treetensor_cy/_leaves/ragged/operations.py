@@ -12,92 +12,26 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..._table.declarations import declaration_of
 from ..._table.indexing import parts_of
 from ..._table.moves import Joins, MoveAlong, Reshape
-from ..._table.operation import Action, Args, Declaration, Kwargs
-from ..._table.rules import POOLED, Along, Loss, Matmul, Site, as_dims
-from ..._walk.traced import invoke
+from ..._table.operation import Action, Args, Kwargs
+from ..._table.rules import POOLED, Along, Loss, Matmul, as_dims
 from ..column import on_cpu
 from ..convert import to_leaf
+from .along import along_items
 from .batch import RaggedBatch
+from .call import RaggedCall
 from .groups import Groups, map_outputs
 from .layout import RaggedLayout
 
 _WRITES = (Action.UPDATE, Action.COPY)
-_ARITHMETIC = {"add", "sub", "mul", "div", "__add__", "__sub__", "__mul__", "__truediv__"}
-
-
-class RaggedCall:
-    """One call with a ragged batch, `like`, among its arguments."""
-
-    def __init__(self, name: str, target: Any, args: Args, kwargs: Kwargs) -> None:
-        self.name, self.target, self.args = name, target, args
-        self.kwargs = {key: value for key, value in kwargs.items() if key != "_stacklevel"}
-        self.values = [*args, *self.kwargs.values()]
-        self.declaration = _declaration(name, args, kwargs)
-        self.rule = self.declaration.rows
-        place, self.like = _first_batch(self.values)
-        self.rank = self.like._layout.rank
-        self.batches = [value for value in self.values if isinstance(value, RaggedBatch)]
-        self.site = Site(self.like, args, self.kwargs, place)
-
-    def invoke(self, values: list[Any]) -> Any:
-        count = len(self.args)
-        return invoke(self.target, tuple(values[:count]), dict(zip(self.kwargs, values[count:])))
-
-    def refusal(self) -> RuntimeError:
-        return RuntimeError(
-            f"{self.name.rpartition('/')[2]} cannot work across the items of a ragged batch; "
-            "use .tensor, .concat or a loop over the items"
-        )
-
-    def paired(self) -> list[Any]:
-        """The operands that line up with the batch; not, for example, a layer's weights."""
-        return self.site.operands()[: self.rule.paired] if self.rule.pairs else []
-
-    def lines_up(self) -> bool:
-        """Whether all the ragged operands have their rows in the same places."""
-        if any(len(batch) != len(self.like) for batch in self.batches):
-            raise RuntimeError("the NestedTensors have different numbers of items")
-        layout, ndim = self.like._layout, self.like.ndim
-        return all(x._layout.same_as(layout) and x.ndim == ndim for x in self.batches)
-
-
-def _declaration(name: str, args: Args, kwargs: Kwargs) -> Declaration:
-    declaration = declaration_of(name)
-    variant = declaration.choose(name, args, kwargs) if declaration.choose else None
-    return declaration if variant is None or variant.endswith(":whole") else declaration_of(variant)
-
-
-def _first_batch(values: list[Any]) -> tuple[int, RaggedBatch]:
-    for place, value in enumerate(values):
-        for item in value if isinstance(value, (list, tuple)) else (value,):
-            if isinstance(item, RaggedBatch):
-                return (place if item is value else -1), item
-    raise TypeError("expected a NestedTensor among the arguments")
-
-
-def _is_plain_arithmetic(name: str, args: Args) -> bool:
-    """The commonest call: an operator between numbers and batches that share one layout."""
-    if name not in _ARITHMETIC or not isinstance(args[0], RaggedBatch):
-        return False
-    for x in args:
-        if isinstance(x, RaggedBatch):
-            if x._layout is not args[0]._layout or x._starts is not None or x.ndim != args[0].ndim:
-                return False
-        elif type(x) is not float and type(x) is not int:
-            return False
-    return True
 
 
 def apply(name: str, target: Any, args: Args, kwargs: Kwargs) -> Any:
-    if not kwargs and _is_plain_arithmetic(name, args):
-        buffers = [x._buffer if isinstance(x, RaggedBatch) else x for x in args]
-        result = invoke(target, tuple(buffers), kwargs)
-        return args[0] if result is buffers[0] else args[0]._like(result)
     call = RaggedCall(name, target, args, kwargs)
-    rule, site, action = call.rule, call.site, call.declaration.action
+    rule, action = call.rule, call.declaration.action
+    if rule.keeps_shapes and action != Action.REDESCRIBE:
+        return _elementwise(call) if call.lines_up() else _by_groups(call, 1)
     if isinstance(rule, Joins):
         return _join(call, rule)
     if action == Action.EQUAL:
@@ -107,14 +41,13 @@ def apply(name: str, target: Any, args: Args, kwargs: Kwargs) -> Any:
         return call.like
     if action in (Action.DESCRIBE, Action.AGREE, Action.COUNT, Action.PERFORM, Action.BACKWARD):
         return call.invoke([_as_rows(value, call.like) for value in call.values])
-    if rule.keeps_shapes:
-        return _elementwise(call) if call.lines_up() else _by_groups(call, 1)
     if kwargs.get("out") is not None:
         raise TypeError(f"{name} of a ragged batch takes no out=")
     if isinstance(rule, Loss) and rule.classes:
         return _class_loss(call, rule)
     if rule is POOLED or isinstance(rule, Loss):
         return _pooled(call)
+    site = call.site
     if isinstance(rule, Along):
         given = rule.given_dims(site)
         if type(given) is int and as_dims(given, call.like.ndim + 1) is None:
@@ -123,9 +56,10 @@ def apply(name: str, target: Any, args: Args, kwargs: Kwargs) -> Any:
     independent = rule.independent_dims(site) if site.place == 0 or rule.pairs else 0
     if independent > call.rank and _suits_buffer(call):
         return _on_buffer(call)
-    if independent > 0:
-        return _by_groups(call, independent)
-    return _across_items(call)
+    if independent == 0:
+        return _across_items(call)
+    result = along_items(call) if independent == 1 else NotImplemented
+    return _by_groups(call, independent) if result is NotImplemented else result
 
 
 def _as_rows(value: Any, like: RaggedBatch) -> Any:
@@ -135,19 +69,18 @@ def _as_rows(value: Any, like: RaggedBatch) -> Any:
     value = to_leaf(value) if isinstance(value, np.ndarray) else value
     if not isinstance(value, torch.Tensor) or value.ndim < like._buffer.ndim:
         return value
-    if value.ndim > like.ndim:
+    layout, missing = like._layout, like.ndim - value.ndim
+    if missing < 0:
         raise RuntimeError(
             f"a tensor of {list(value.shape)} would add dimensions to a ragged batch"
         )
-    value = value[(None,) * (like.ndim - value.ndim)]
-    layout, sizes = like._layout, value.shape[: 1 + like._layout.rank]
+    value = value[(None,) * missing] if missing else value
+    sizes = tuple(value.shape)[: 1 + layout.rank]
+    if math.prod(sizes[1:]) == 1 and sizes[0] in (1, layout.count):  # one value for each item
+        per_item = value.flatten(0, layout.rank)
+        return per_item if sizes[0] == 1 else like._for_each_row(per_item)
     if any(size not in (1, padded) for size, padded in zip(sizes, layout.padded)):
         raise RuntimeError(f"a tensor of {list(value.shape)} does not fit {list(like.shape)}")
-    if math.prod(sizes[1:]) == 1:  # one value for each item, or one for all
-        per_item = value.flatten(0, layout.rank)
-        return (
-            per_item if sizes[0] == 1 else per_item.index_select(0, like._on_device(layout.owners))
-        )
     pairs = zip(sizes, layout.coordinates())
     return value[tuple(like._on_device(at * (size > 1)) for size, at in pairs)]
 
@@ -168,6 +101,8 @@ def _elementwise(call: RaggedCall) -> Any:
         raise TypeError(f"{call.name} cannot write a ragged batch into a dense tensor")
     if like._starts is not None and call.name in ("detach", "data"):  # still a view
         return like._like(call.invoke([like._buffer]), None, like._starts)
+    if isinstance(result, torch.Tensor):
+        return like._like(result)
     return map_outputs(lambda x: like._like(x[0]) if torch.is_tensor(x[0]) else x[0], [result])
 
 
@@ -235,7 +170,7 @@ def _suits_buffer(call: RaggedCall) -> bool:
     others_keep = all(
         call.rule.pairs and call.rule.independent_dims(call.site._replace(place=place)) > call.rank
         for place, value in enumerate(call.values)
-        if isinstance(value, RaggedBatch) and place != call.site.place
+        if isinstance(value, RaggedBatch) and place != call.place
     )
     return call.lines_up() and others_keep and all(value.ndim <= reach for value in dense)
 
@@ -258,7 +193,7 @@ def _on_buffer(call: RaggedCall) -> Any:
         return call.like
     if call.like._starts is not None and len(call.batches) == 1 and call.rule.moves:
         # A view of the features of a view stays one.
-        values[call.site.place] = call.like._buffer[(None,) * call.rank]
+        values[call.place] = call.like._buffer[(None,) * call.rank]
         if torch.is_tensor(result) and torch._C._is_alias_of(result, concat):  # type: ignore[attr-defined]
             return call.like._like(
                 _lowered(call.invoke(values), call.rank), None, call.like._starts
@@ -335,13 +270,13 @@ def _across_items(call: RaggedCall) -> Any:
     """What involves the batch dimension: a reduction of everything ragged, or a move of items."""
     rule, like = call.rule, call.like
     dims = rule.dims(call.site) if isinstance(rule, Along) else []
-    covers_rows = set(range(call.rank + 1)) <= set(dims) and call.site.place == 0
+    covers_rows = set(range(call.rank + 1)) <= set(dims) and call.place == 0
     joins_rows = call.name == "flatten" or (getattr(rule, "reduces", False) and not rule.pairs)
     if covers_rows and joins_rows and len(call.batches) == 1:
         return call.invoke(_lifted(call)[0])
-    if isinstance(rule, Reshape) and call.site.place == 0 and len(call.batches) == 1:
+    if isinstance(rule, Reshape) and call.place == 0 and len(call.batches) == 1:
         return _reshape(call)
-    if isinstance(rule, MoveAlong) and dims == [0] and call.site.place == 0 and not rule.pairs:
+    if isinstance(rule, MoveAlong) and dims == [0] and call.place == 0 and not rule.pairs:
         numbers = torch.arange(len(like), device="cpu").view(-1, *[1] * (like.ndim - 1))
         moved = call.invoke([numbers, *on_cpu(tuple(call.values[1:]))])
 
@@ -366,14 +301,29 @@ def _reshape(call: RaggedCall) -> torch.Tensor:
     return call.invoke(_lifted(call)[0])
 
 
+def _with_empty_lists_adapted(parts: Any) -> list[Any]:
+    """A batch of nothing but empty lists has the rank of the others."""
+    deepest = max(parts, key=lambda part: part.ndim)
+    features = deepest.shape[2:]
+    return [
+        x._like(x.concat.view(0, *features))
+        if isinstance(x, RaggedBatch) and x.shape[1:] == (0,)
+        else x
+        for x in parts
+    ]
+
+
 def _join(call: RaggedCall, rule: Joins) -> RaggedBatch:
     parts, like = call.site.argument(0, ["tensors"]), call.like
     way = rule.along(like.ndim, call.site)
     if way is None or way == (True, 0) or call.kwargs.get("out") is not None:
         raise call.refusal()
+    if way == (False, 0):
+        parts = _with_empty_lists_adapted(parts)
+        like = next(part for part in parts if isinstance(part, RaggedBatch))
     if any(part.ndim != like.ndim for part in parts):
         raise RuntimeError("the batches have different numbers of dimensions")
-    batches = [x if isinstance(x, RaggedBatch) else _as_batch(x, like) for x in parts]
+    batches = [x if isinstance(x, RaggedBatch) else like._from_dense(x) for x in parts]
     if way[1] > 0:
         if any(len(batch) != len(like) for batch in batches):
             raise RuntimeError("the batches have different numbers of items")
@@ -389,12 +339,6 @@ def _join(call: RaggedCall, rule: Joins) -> RaggedBatch:
     # Empty lists became floats, which says nothing about the dtype.
     filled = [batch for batch in batches if batch._layout.offsets[-1]] or batches
     return like._like(torch.cat([batch.concat for batch in filled]), layout)
-
-
-def _as_batch(dense: torch.Tensor, like: RaggedBatch) -> RaggedBatch:
-    rank = min(1, dense.ndim - 1)
-    layout = RaggedLayout(np.full((len(dense), rank), dense.shape[rank], np.int64))
-    return like._like(dense.flatten(0, rank), layout)
 
 
 def _equal(left: Any, right: Any) -> bool:

@@ -19,6 +19,7 @@ from ..._walk.containers import as_dataclass
 from ..._walk.node import Node
 from ..._walk.stored_names import stored_as
 from ..convert import copy_array, to_leaf
+from .along import slice_items
 from .batch import RaggedBatch
 from .layout import RaggedLayout, from_mask, join_items
 from .operations import apply
@@ -234,12 +235,8 @@ class NestedTensor(_Members):
         is_plain = places.dtype.kind == "i" and not any(getattr(x, "ndim", 0) for x in rest[1:])
         if self._layout.rank != 1 or not is_plain:
             raise IndexError("beside an index of items, a ragged batch takes one of integer places")
-        numbers, places = np.broadcast_arrays(self._numbers_at(items), places)
-        lengths = self._layout.lengths[numbers]
-        if ((places >= lengths) | (places < -lengths)).any():
-            raise IndexError("an index is out of range for its item of the ragged batch")
-        rows = self._item_starts[numbers] + np.where(places < 0, places + lengths, places)
-        return self._buffer[(self._on_device(rows), *rest[1:])]
+        rows = self._rows_at(*np.broadcast_arrays(self._numbers_at(items), places))
+        return self._buffer[(rows, *rest[1:])]
 
     def _rows_to_write(self, index: Any, value: Any) -> tuple[Any, Any]:
         """The places in the buffer that `self[index] = value` sets, and their new values."""
@@ -248,7 +245,11 @@ class NestedTensor(_Members):
             return (self._rows()[rows], *features), value
         first, *rest = parts_of(index, self.ndim) or [EVERYTHING]
         if not all(map(is_everything, rest)):
-            raise IndexError("a ragged batch is written by whole items")
+            is_run = isinstance(rest[0], slice) and rest[0].step in (None, 1)
+            if not is_run or self._layout.rank != 1 or not all(map(is_everything, rest[1:])):
+                raise IndexError("a ragged batch is written by whole items, or a slice of each")
+            view: Any = slice_items(self, rest[0])
+            return view._rows_to_write(first, value)
         numbers = self._numbers_at(first)
         chosen = self._view_of(numbers.reshape(-1) if numbers.ndim == 0 else numbers)
         if isinstance(value, (int, float, complex, np.number)) or getattr(value, "ndim", 1) == 0:

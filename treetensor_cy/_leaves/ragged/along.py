@@ -1,0 +1,199 @@
+"""Operations along the one ragged dimension, with no loop over the items or their lengths.
+
+Each function gives NotImplemented for a call that it leaves to the general way, which also has
+torch's own errors.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..._kernels import segments
+from ..._table.indexing import EVERYTHING, parts_of
+from ..._walk import walk
+from .batch import RaggedBatch
+from .buckets import Buckets, extreme_of
+from .call import RaggedCall
+from .groups import map_outputs
+from .layout import RaggedLayout
+
+
+def _is_integer(value: Any) -> bool:
+    return isinstance(value, (int, np.integer)) and not isinstance(value, bool)
+
+
+def _single(value: Any) -> Any:
+    return value[0] if isinstance(value, (list, tuple)) and len(value) == 1 else value
+
+
+def _rearranged(batch: RaggedBatch, places: np.ndarray, layout: RaggedLayout) -> RaggedBatch:
+    """`places` says where in its own item each row of the result comes from."""
+    rows = np.repeat(batch._item_starts, layout.lengths) + places
+    return batch._like(batch._buffer.index_select(0, batch._on_device(rows)), layout)
+
+
+def slice_items(batch: RaggedBatch, part: slice) -> RaggedBatch:
+    """`batch[:, part]`, which is a view unless it has a step."""
+    lengths, step = batch._layout.lengths, 1 if part.step is None else int(part.step)
+    if step < 1:
+        raise ValueError("step must be greater than zero")
+
+    def place(bound: Any, default: Any) -> Any:
+        if bound is None:
+            return default
+        bound = max(-(2**62), min(bound.__index__(), 2**62))
+        return np.maximum(lengths + bound, 0) if bound < 0 else np.minimum(lengths, bound)
+
+    first = place(part.start, 0)
+    counts = place(part.stop, lengths) - first
+    counts = counts if part.stop is None or part.start is None else np.maximum(counts, 0)
+    if step == 1:
+        return batch._like(batch._buffer, RaggedLayout(counts[:, None]), batch._item_starts + first)
+    layout = RaggedLayout(-(-counts[:, None] // step))
+    firsts = np.broadcast_to(first, lengths.shape)
+    return _rearranged(batch, firsts[layout.owners] + step * layout.positions, layout)
+
+
+def _select(batch: RaggedBatch, index: Any) -> torch.Tensor:
+    return batch._buffer.index_select(0, batch._rows_at(np.arange(len(batch)), np.asarray(index)))
+
+
+def _index(call: RaggedCall) -> Any:
+    _, part, *rest = parts_of(call.args[1], call.like.ndim)
+    if any(getattr(x, "ndim", 0) for x in rest):
+        return NotImplemented
+    if _is_integer(part):
+        return _select(call.like, part)[(EVERYTHING, *rest)]
+    if not isinstance(part, slice):
+        return NotImplemented
+    view: Any = slice_items(call.like, part)
+    return view[(EVERYTHING, EVERYTHING, *rest)] if rest else view
+
+
+def _select_by_name(call: RaggedCall) -> Any:
+    index = call.site.argument(2, ["index"])
+    return _select(call.like, index) if _is_integer(index) else NotImplemented
+
+
+def _roll(call: RaggedCall) -> Any:
+    layout, shift = call.like._layout, _single(call.site.argument(1, ["shifts"]))
+    if not _is_integer(shift):
+        return NotImplemented
+    places = (layout.positions - shift) % layout.lengths[layout.owners]
+    return _rearranged(call.like, places, layout)
+
+
+def _flip(call: RaggedCall) -> Any:
+    layout = call.like._layout
+    return _rearranged(call.like, layout.lengths[layout.owners] - 1 - layout.positions, layout)
+
+
+def _gather(call: RaggedCall) -> Any:
+    like, index = call.like, call.site.argument(2, ["index"])
+    is_usable = getattr(index, "ndim", 0) == like.ndim and index.dtype == torch.int64
+    if not is_usable or len(index) != len(like):
+        return NotImplemented
+    index = index if isinstance(index, RaggedBatch) else like._from_dense(index)
+    if index._layout.rank != 1:
+        return NotImplemented
+    places, owners = index.concat, index._layout.owners
+    per_row = (-1, *[1] * (places.ndim - 1))
+    lengths = like._on_device(like._layout.lengths[owners]).view(per_row)
+    if ((places < 0) | (places >= lengths)).any():
+        raise RuntimeError("an index is out of bounds for its item of the ragged batch")
+    rows = places + like._on_device(like._item_starts[owners]).view(per_row)
+    return like._like(like._buffer.gather(0, rows), index._layout)
+
+
+def _cumsum(call: RaggedCall) -> Any:
+    like = call.like
+    if len(call.values) == 2 and not walk.is_traced():
+        sums = segments.cumsum_items(like.concat, like._layout.offsets)
+        if sums is not None:
+            return like._like(sums)
+    return _in_buckets(call, 0)
+
+
+def _mean(call: RaggedCall) -> Any:
+    like = call.like
+    if like.dtype not in (torch.float32, torch.float64) or "dtype" in call.kwargs:
+        return NotImplemented
+    call.target = torch.sum
+    sums = _in_buckets(call, 0)
+    return sums / like._on_device(like._layout.lengths).view(-1, *[1] * (sums.ndim - 1))
+
+
+def _topk(call: RaggedCall) -> Any:
+    count, is_largest = call.site.argument(1, ["k"]), call.site.argument(3, ["largest"], True)
+    if not _is_integer(count) or not 0 < count <= call.like._layout.lengths.min():
+        return NotImplemented
+    layout = RaggedLayout(np.full_like(call.like._layout.sizes, count))
+    return _by_order(call, -math.inf if is_largest else math.inf, layout)
+
+
+def _by_order(call: RaggedCall, sign: float, layout: RaggedLayout | None = None) -> Any:
+    """For an operation that compares values. None of them may tie with the padding, or be NaN."""
+    values = call.like.concat
+    if values.is_complex() or values.is_meta or call.like._layout.lengths.min() == 0:
+        return NotImplemented
+    padding = extreme_of(values.dtype, sign)
+    is_clear = (values < padding if sign > 0 else values > padding).all()
+    return _in_buckets(call, padding, layout) if is_clear else NotImplemented
+
+
+def _sort(call: RaggedCall) -> Any:
+    is_descending = call.site.argument(2, ["descending"], False)
+    return _by_order(call, -math.inf if is_descending else math.inf)
+
+
+def _in_buckets(call: RaggedCall, padding: Any, layout: RaggedLayout | None = None) -> Any:
+    """`padding` must not change the results. Those have `layout`, if it is not the batch's own."""
+    like, buckets = call.like, Buckets(call.like._layout)
+    parts = buckets.padded_parts(like, padding)
+    results = [call.invoke([part, *call.values[1:]]) for part in parts]
+
+    def join(outputs: list[torch.Tensor]) -> Any:
+        if getattr(call.rule, "reduces", False):
+            return buckets.as_dense(outputs, like)
+        return buckets.without_padding(outputs, like, layout or like._layout)
+
+    return map_outputs(join, results)
+
+
+def _of_exponentials(call: RaggedCall) -> Any:
+    return _in_buckets(call, -math.inf) if call.like.dtype.is_floating_point else NotImplemented
+
+
+_WAYS: dict[str, Callable[[RaggedCall], Any]] = {
+    "__getitem__": _index,
+    "select": _select_by_name,
+    "roll": _roll,
+    "flip": _flip,
+    "gather": _gather,
+    "cumsum": _cumsum,
+    "mean": _mean,
+    "topk": _topk,
+    **dict.fromkeys(["sort", "argsort"], _sort),
+    **dict.fromkeys(["softmax", "log_softmax", "logsumexp"], _of_exponentials),
+    **dict.fromkeys(["max", "amax", "argmax"], lambda call: _by_order(call, -math.inf)),
+    **dict.fromkeys(["min", "amin", "argmin"], lambda call: _by_order(call, math.inf)),
+    **dict.fromkeys(["prod", "cumprod", "all"], lambda call: _in_buckets(call, 1)),
+    **dict.fromkeys(
+        ["sum", "nansum", "any", "count_nonzero", "cummax", "cummin", "logcumsumexp"],
+        lambda call: _in_buckets(call, 0),
+    ),
+}
+
+
+def along_items(call: RaggedCall) -> Any:
+    """For a call that treats only the first dimension as a batch."""
+    way = _WAYS.get(call.name)
+    if way is None or call.rank != 1 or call.values[0] is not call.like or len(call.like) == 0:
+        return NotImplemented
+    is_along_items = way is _index or call.rule.dims(call.site) == [1]  # type: ignore[attr-defined]
+    return way(call) if is_along_items else NotImplemented
