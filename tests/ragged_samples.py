@@ -34,6 +34,8 @@ def forms(op):
 def is_close(actual, expected):
     if not torch.is_tensor(expected):
         return actual == expected
+    if expected.shape[:1] == (0,):  # a batch of no items has no lengths
+        return len(actual) == 0
     if not torch.is_tensor(actual) or (actual.shape, actual.dtype) != (
         expected.shape,
         expected.dtype,
@@ -116,7 +118,11 @@ class Trial:
         batch = self.values[0]
         numbers = torch.arange(len(batch)).view(-1, *[1] * (batch.ndim - 1))
         moved, items = self.run([numbers, *self.values[1:]]), self.items(batch)
-        if moved is None or len(moved) != len(outputs) or moved[0].dtype != torch.int64:
+        if (
+            moved is None
+            or len(moved) != len(outputs)
+            or getattr(moved[0], "dtype", 0) != torch.int64
+        ):
             return False
         return all(
             all_close(
@@ -126,10 +132,19 @@ class Trial:
             for output, chosen in zip(outputs, moved)
         )
 
+    def picks_elements(self, outputs):
+        is_index = isinstance(self.values[-1], tuple) and len(self.values) == 2
+        return is_index and all_close(outputs, self.run(self.values) or [])
+
     def judge(self, is_random):
         """ "equal", "raises", or None if the dense call does too. A wrong result raises."""
         outputs = self.run(self.with_ragged(lambda x: NestedTensor(self.items(x))))
         dense = self.run(self.values)
+        if self.call is torch.nn.functional.gaussian_nll_loss:  # `var` may lack the last dimension
+            rows = self.values[0].shape[:-1]
+            self.values[2:] = [
+                x[..., None] if getattr(x, "shape", 0) == rows else x for x in self.values[2:]
+            ]
         if outputs is None or is_random:
             return None if dense is None or is_random else "raises"
         if len(set(self.lengths)) == 1:
@@ -137,7 +152,12 @@ class Trial:
             assert dense is not None, "only the dense call raises"
             assert all_close(padded, dense), "it differs from the dense call"
         else:
-            references = (self.item_by_item, self.as_one_item, self.moves_items)
+            references = (
+                self.item_by_item,
+                self.as_one_item,
+                self.moves_items,
+                self.picks_elements,
+            )
             assert any(holds(outputs) for holds in references), "it differs from each reference"
         return "equal"
 
@@ -151,7 +171,7 @@ def prove(op, limit=None):
         others = enumerate(sample.args, 1)
         alike = [k for k, x in others if getattr(x, "shape", None) == sample.input.shape]
         cuts = {"equal": [length] * count}
-        if count > 1 and length > 1:
+        if count > 1 and length > 1 and op.name != "equal":  # which also compares the lengths
             cuts["unequal"] = [length - i % min(3, length) for i in range(count)]
         for (form, call), paired, (name, lengths) in itertools.product(
             forms(op), [[], alike][: 1 + bool(alike)], cuts.items()

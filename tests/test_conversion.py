@@ -3,6 +3,7 @@
 import collections
 import io
 import itertools
+import pickle
 import random
 
 import numpy as np
@@ -11,7 +12,7 @@ import torch
 from torch.utils.data import default_collate
 
 import treetensor_cy as ttorch
-from treetensor_cy import Column, NestedTensor
+from treetensor_cy import Column, Constant, NestedTensor
 from treetensor_cy import Tensor as T
 
 from .helpers import PATHS, assert_same, on_path, unchanged
@@ -206,3 +207,148 @@ def test_equal_lengths_do_not_make_a_dimension():
     sample = {"x": np.ones(2), "tags": np.array(["a", "b"])}
     tags = ttorch.collate([sample] * 3).tags
     assert tags.shape == (3,) and tags[0] == ["a", "b"]
+
+
+def test_a_constant_belongs_to_the_whole_batch(tmp_path):
+    stats = Constant({"mean": torch.ones(2), "names": ("a", "b")})
+    batch = T({"y": [0, 1], "stats": stats})
+    copied = pickle.loads(pickle.dumps(batch))
+    results = [
+        batch[[1]],
+        batch[0],
+        batch * 2,
+        batch.half(),
+        batch[0].new_batch(3),
+        batch.sort(0)[0],
+    ]
+    results += [ttorch.cat([batch, copied]), ttorch.stack([batch, copied]), ttorch.collate([batch])]
+    results += [ttorch.stack_union([batch, {"y": [2, 3]}])[0]]
+    assert all(result.stats is stats for result in results)
+    batch[0] = copied[1]
+    for moved in (
+        batch.to("meta", torch.half),
+        T(batch, device="meta"),
+        ttorch.to_device(batch, "meta"),
+    ):
+        assert (
+            moved.stats.value["mean"].is_meta and moved.stats.value["mean"].dtype == torch.float32
+        )
+    other = T({"y": [5, 5], "stats": Constant({"mean": torch.zeros(2), "names": ("a", "b")})})
+    for mix in (lambda: ttorch.cat([batch, other]), lambda: batch.__setitem__(0, other[0])):
+        with unchanged(batch), pytest.raises(RuntimeError, match="whole batch.*stats"):
+            mix()
+    ttorch.save_file(batch, tmp_path / "file")
+    torch.save(batch, tmp_path / "pickle")
+    assert (
+        ttorch.load_file(tmp_path / "file").stats == torch.load(tmp_path / "pickle").stats == stats
+    )
+    assert batch.copy_(other).stats == other.stats != stats
+
+
+def test_sizes_and_objects_of_plain_values():
+    assert (
+        type(ttorch.Size(ttorch.tensor({"x": [5, 6]})).x) is type(ttorch.Size([5, 6])) is torch.Size
+    )
+    assert ttorch.Size(ttorch.tensor({"x": [5, 6]})).x == (5, 6) and ttorch.Object(1) == 1
+
+
+def test_a_tuple_of_numbers_pairs_with_a_tuple_node():
+    state = T({"s": (torch.ones(2), torch.ones(2))})
+    for result in (ttorch.mul({"s": (2, 3)}, state), state * {"s": (2, 3)}):
+        assert plain(result) == {"s": [[2, 2], [3, 3]]} and type(result.s) is tuple
+    assert plain(ttorch.stack([{"s": (2, 3)}, state[0].long()])) == {"s": [[2, 1], [3, 1]]}
+
+
+def test_stack_union_keeps_the_axis_of_the_environments():
+    final = np.array([None, {"at": 1}], object)
+    steps = [{"r": np.ones(2)}, {"r": np.ones(2), "final": final, "chat": [HELLO] * 3}]
+    batch, present = ttorch.stack_union(steps)
+    assert batch.final == [[None, None], [None, {"at": 1}]] and present.final.tolist() == [
+        False,
+        True,
+    ]
+    assert batch.chat == [None, [HELLO] * 3]
+    assert ttorch.stack_union([{"r": 1, "chat": [HELLO]}] * 2)[0].chat.shape == (2,)
+    assert ttorch.stack([{"step": 1, "final": final}] * 3).final.shape == (3, 2)
+
+
+@pytest.mark.parametrize("ragged", [["ids"], True])
+def test_stack_union_of_ragged_fields(ragged):
+    batch, _ = ttorch.stack_union([{"ids": [1]}, {}, {"ids": []}, {"ids": [2, 3]}], ragged=ragged)
+    assert batch.ids.tolist() == [[1], [], [], [2, 3]] and batch.ids.dtype == torch.int64
+    with pytest.raises(KeyError, match="idz"):
+        ttorch.stack_union([{"ids": [1]}], ragged=["idz"])
+
+
+def test_a_number_beside_a_chat_makes_it_one_cell():
+    sample = {"obs": np.ones(2), "reward": 1.0, "chat": [HELLO] * 2}
+    for batch in (
+        ttorch.stack([sample] * 3),
+        ttorch.stack([T(sample)] * 3),
+        T(sample).new_batch(3),
+    ):
+        assert batch.chat.shape == (3,)
+
+
+@pytest.mark.parametrize("filled", [["a"], np.ones((1, 3), np.int32), (4, 5)])
+def test_a_shard_of_empty_lists_joins_any_other(filled):
+    samples = [{"v": []}, {"v": filled}]
+    shards = [ttorch.collate([sample], ["v"]) for sample in samples]
+    for order in (1, -1):
+        assert_same(ttorch.cat(shards[::order]), ttorch.collate(samples[::order], ["v"]))
+    assert plain(ttorch.cat(shards).v) == [[], plain(filled)]
+
+
+def test_a_ragged_field_needs_sequences():
+    for values in ([1, 2], [1, 2.0]):
+        with pytest.raises(ValueError, match="sequence"):
+            ttorch.stack([{"v": value} for value in values], ragged=["v"])
+
+
+def test_an_empty_tuple_is_saved(tmp_path):
+    ttorch.save_file(ttorch.collate([{"y": 1, "none": ()}]), tmp_path / "file")
+    assert ttorch.load_file(tmp_path / "file").none == ()
+
+
+def test_storage_and_minibatches_of_two_dimensions():
+    store = T({"x": [0, 0], "n": "a"}).new_batch((2, 3))
+    store[1, 2] = {"x": [7, 7], "n": "z"}
+    assert [part.n for part in store.minibatches(2, dim=1)][1] == [[None], ["z"]]
+    for part in store.minibatches(2, shuffle=True, dim=1):
+        assert (part.n == "z").equal(part.x[..., 0] == 7)
+    assert T({"x": 1}).new_batch(2, device="meta").x.is_meta
+
+
+def test_rename():
+    tree = T({"a": 1, "b": {"c": 2}, "d": 3})
+    assert list(tree.rename("a", "z")) == ["z", "b", "d"] and tree.rename(a="d", d="a").a == 3
+    assert tree.rename({("b", "c"): "c"}).paths() == [("a",), ("d",), ("c",)]
+    with unchanged(tree), pytest.raises(ValueError, match="d exists"):
+        tree.rename(a="d")
+
+
+def test_cat_leaves():
+    tree = T({"a": torch.ones(2, 3, 2, 2), "n": ["x", "y"], "b": torch.zeros(2, 3).long()})
+    assert tree.cat_leaves(2)[0, 0].tolist() == [1, 1, 1, 1, 0] and tree[:0].cat_leaves().shape == (
+        0,
+        15,
+    )
+    with pytest.raises(ValueError, match="b has"):
+        tree.cat_leaves(3)
+
+
+def test_to_padded():
+    ids = NestedTensor([[1, 2, 3], [4]])
+    tree = T({"ids": ids, "text": {"labels": ids, "other": ids}, "y": [0, 1], "n": ["a", "b"]})
+    batch, masks = tree.to_padded({"ids": 9, ("text", "labels"): -100}, "left", multiple_of=4)
+    assert plain(batch[1]) == {
+        "ids": [9, 9, 9, 4],
+        "text": {"labels": [-100, -100, -100, 4], "other": [0, 0, 0, 4]},
+        "y": 1,
+        "n": "b",
+    }
+    assert list(masks) == ["ids", "text"] and masks.ids.equal(batch.ids != 9)
+    with pytest.raises(KeyError, match="idz"):
+        tree.to_padded({"idz": 1})
+    with pytest.raises(TypeError, match="lose data.*ids"):
+        tree.to_padded(0.5)

@@ -4,10 +4,13 @@ import doctest
 import importlib
 import pkgutil
 import re
+import runpy
 import subprocess
 import sys
+import types
 
 import pytest
+import torch
 
 import treetensor_cy as ttorch
 from treetensor_cy import _stubs
@@ -39,6 +42,33 @@ def test_sharded_training_gives_the_losses_of_dicts():
     losses = re.findall(r"trees (\S+), dicts (\S+)", run_example("sharded_training.py"))
     trees, dicts = ([float(pair[side]) for pair in losses] for side in (0, 1))
     assert trees == pytest.approx(dicts, abs=2e-5) and trees[-1] < trees[0] / 4
+
+
+def test_post_training_learns():
+    rewards = re.findall(r"reward (\S+)", run_example("post_training.py"))
+    assert float(rewards[-1]) > float(rewards[0]) + 0.3
+
+
+def test_post_training_equals_a_loop_over_the_rows():
+    example = types.SimpleNamespace(**runpy.run_path(ROOT / "examples" / "post_training.py"))
+    model, rows = example.Model(), [example.new_row(number) for number in range(6)]
+    batch = example.roll_out(model, rows)
+    expected = 0
+    for number, row in enumerate(batch.unbind()):
+        source = rows[number // example.GROUP]
+        assert (row.chat, row.prompt.tolist()) == (source["chat"], source["prompt"])
+        first = number - number % example.GROUP
+        assert row.reward == (row.answer == source["wanted"]).float().mean()
+        advantage = row.reward - batch.reward[first : first + example.GROUP].mean()
+        tokens = torch.cat([row.prompt, row.answer])[None]
+        logits = model(tokens, torch.ones_like(tokens).bool())[0, len(row.prompt) - 1 : -1]
+        expected += advantage * torch.nn.functional.cross_entropy(
+            logits, row.answer, reduction="sum"
+        )
+    loss = sum(example.loss_of(model, part) for part in batch.chunk(5))
+    gradients = [torch.autograd.grad(x, list(model.parameters())) for x in (loss, expected)]
+    assert len(set(batch.answer.lengths.tolist())) > 1 and expected != 0
+    torch.testing.assert_close((loss, gradients[0]), (expected, gradients[1]), rtol=1e-4, atol=1e-5)
 
 
 def test_ppo_learns():

@@ -222,3 +222,11 @@ def test_a_fifo_is_refused(tmp_path):
         with pytest.raises(ValueError, match="regular file"):
             work()
     assert path.is_fifo()
+
+
+def test_version_2_loads_and_is_written_only_for_a_constant(tmp_path):
+    constant = ttorch.Constant({"mean": torch.ones(2), 3: ("a", [None])})
+    assert ttorch.load_file(ROOT / "tests/fixtures/v2.safetensors").stats == constant
+    for value, version in (("text", 1), (constant, 2)):
+        ttorch.save_file({"stats": value}, tmp_path / "file")
+        assert f'version\\":{version}'.encode() in (tmp_path / "file").read_bytes()

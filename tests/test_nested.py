@@ -1,5 +1,6 @@
 import copy
 import random
+import warnings
 
 import pytest
 import torch
@@ -8,7 +9,9 @@ import torch.nn.functional as F
 import treetensor_cy as ttorch
 from treetensor_cy import NestedTensor
 
-from .helpers import assert_same, torch_calls
+from .helpers import assert_same, needs_fast_paths, torch_calls
+from .operator_samples import is_mirrored, op_db
+from .ragged_samples import prove
 
 
 def sequences():
@@ -190,3 +193,75 @@ def test_a_ragged_leaf_in_reductions_and_writes():
     ):
         with pytest.raises(RuntimeError, match="tokens"):
             across()
+
+
+ALONG_ITEMS = {
+    "slice": lambda x: x[:, 1:],
+    "slice from the end": lambda x: x[:, -3:-1],
+    "stepped slice": lambda x: x[:, 1::2],
+    "last": lambda x: x[:, -1],
+    "roll": lambda x: x.roll(-2, 1),
+    "flip": lambda x: x.flip(1),
+    "gather": lambda x: x.gather(1, x.argsort(1)),
+    "topk": lambda x: x.topk(2, 1, largest=False).values,
+    "sort": lambda x: x.sort(1, descending=True).indices,
+    "max": lambda x: x.max(1, keepdim=True).values,
+    "times its mean": lambda x: x * x.mean(1, keepdim=True),
+    "over its sum": lambda x: x / x.sum(1, keepdim=True),
+    **{name: lambda x, name=name: getattr(x, name)(1) for name in ("cumsum", "softmax", "prod")},
+}
+
+
+@pytest.mark.parametrize("name", ALONG_ITEMS)
+@pytest.mark.parametrize("features", [(), (3,)])
+@pytest.mark.parametrize("with_grad", [False, True])
+def test_work_along_the_items_needs_no_call_for_each(name, features, with_grad, both_paths):
+    work, options = ALONG_ITEMS[name], {"dtype": torch.float64, "requires_grad": with_grad}
+    items = [torch.randn(length, *features, **options) for length in range(100, 1, -1)]
+    nested = NestedTensor(items)[::2]
+    actual, expected = list(work(nested)), [work(item[None])[0] for item in items[::2]]
+    assert_same(actual, expected, exact=False)
+    assert len(torch_calls(lambda: work(nested))) < 2 * len(nested)
+    if actual[0].requires_grad:
+        totals = [sum(x.square().sum() for x in side) for side in (actual, expected)]
+        assert_same(*[torch.autograd.grad(x, items[::2]) for x in totals], exact=False)
+
+
+@needs_fast_paths
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.int64])
+def test_the_loops_over_items_give_torchs_bits(dtype):
+    nested = NestedTensor([(torch.randn(n) * 1e4).to(dtype) for n in (5, 0, 70, 1)])
+    weights = (torch.randn(4, 1) * 100).to(dtype)
+    for work in (lambda: nested.cumsum(1), lambda: nested[:, 1:], lambda: nested * weights):
+        assert set(torch_calls(lambda work=work: work().concat)) <= {"aten::flatten", "aten::mul"}
+        with ttorch.general_path():
+            expected = work().concat
+        assert work().concat.equal(expected)
+
+
+def test_a_slice_of_each_item_is_a_view():
+    nested = NestedTensor([[1, 2, 3], [4]])
+    nested[:, 1:] += 10
+    nested[:, :1].zero_()
+    assert nested.tolist() == [[0, 12, 13], [0]]
+
+
+def test_values_that_tie_with_the_padding():
+    nested = NestedTensor([[-torch.inf] * 2, [1.0, torch.nan, 2.0]])
+    assert nested.sort(1, descending=True).indices.tolist() == [[0, 1], [1, 2, 0]]
+
+
+def test_memory_follows_the_data_when_one_item_is_long():
+    nested = NestedTensor.from_concat(torch.ones(10_000 + 200_000), [1] * 10_000 + [200_000])
+    for work in (nested.sum, nested.softmax, nested.cumprod, lambda dim: nested.topk(1, dim)):
+        with torch.profiler.profile(profile_memory=True) as profile:
+            work(1)
+        assert max(event.cpu_memory_usage for event in profile.events()) < 5 * nested.concat.nbytes
+
+
+def test_a_slice_of_torchs_own_samples():
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        reports = [prove(op, limit=8) for op in op_db if is_mirrored(op)]
+    assert [line for _, faults in reports for line in faults] == []
+    assert sum(counts["unequal", "equal"] for counts, _ in reports) > 2000

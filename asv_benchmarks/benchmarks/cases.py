@@ -2,7 +2,7 @@
 
 import re
 
-from . import data, procedures, programs  # noqa: F401  (they register their cases)
+from . import data, procedures, programs, ragged  # noqa: F401  (they register their cases)
 from .case import CASES
 from .data import control, features, mlp, named, robot, tokens
 from .workloads import WORK

@@ -164,36 +164,6 @@ def handlers(lib):
     )
 
 
-def _sequences():
-    return [torch.randn(int(length), 16) for length in torch.randint(5, 60, (64,))]
-
-
-@case("toolkit", "pad 64 sequences, with mask")
-def pad(lib):
-    sequences = _sequences()
-
-    def ours():
-        nested = ttorch.NestedTensor(sequences)
-        return [nested.tensor, nested.mask]
-
-    def hand():
-        padded = torch.nn.utils.rnn.pad_sequence(sequences, batch_first=True)
-        lengths = torch.tensor([sequence.shape[0] for sequence in sequences])
-        return [padded, torch.arange(padded.shape[1]) < lengths[:, None]]
-
-    return lib.choose(ours=ours, hand=hand)
-
-
-@case("toolkit", "ragged elementwise (hand: torch.nested)")
-def ragged_math(lib):
-    sequences = _sequences()
-    ours = ttorch.NestedTensor(sequences)
-    jagged = torch.nested.nested_tensor(sequences, layout=torch.jagged)
-    return lib.choose(
-        ours=lambda: (ours * 2 + ours).concat, hand=lambda: (jagged * 2 + jagged).values()
-    )
-
-
 @case("toolkit", "stack 48 numpy steps")
 def stack_numpy(lib):
     steps = [by_hand.apply(torch.Tensor.numpy, data.step()) for _ in range(48)]

@@ -61,7 +61,7 @@ def collate(samples: Sequence[Any], ragged: Any = False) -> Any:
     samples = list(samples)
     if not samples:
         raise ValueError("cannot collate no samples")
-    are_trees = all(map(walk.is_tree, samples))
+    are_trees = {*map(type, samples)} == {dict} or all(map(walk.is_tree, samples))
     named = paths.named_by(ragged)
     if tuple in map(type, walk.leaves_of(samples[0])):
         # Samples are matched against the first, so its tuples decide what is a node.

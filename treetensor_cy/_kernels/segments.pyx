@@ -4,6 +4,7 @@ Item `i` is rows `offsets[i]:offsets[i + 1]`.
 """
 
 from cpython.long cimport PyLong_AsLongLongAndOverflow
+from cpython.slice cimport PySlice_Unpack
 from libc.stdint cimport int64_t
 from libc.string cimport memcpy
 
@@ -17,9 +18,20 @@ from treetensor_cy._kernels.descriptor cimport (
     MAX_DIMS,
     Leaf,
 )
-from treetensor_cy._kernels.leaf cimport describe, is_better_threaded, new_tensor, read_array
+from treetensor_cy._kernels.leaf cimport (
+    describe,
+    is_better_threaded,
+    new_array,
+    new_tensor,
+    read_array,
+)
+from treetensor_cy._kernels.loops cimport Stream, Ufunc
 from treetensor_cy._kernels.torch_state cimport Mode, read_mode
 
+
+cdef dict ARITHMETIC = {
+    "add": loops.ADD, "sub": loops.SUBTRACT, "mul": loops.MULTIPLY, "div": loops.DIVIDE
+}
 
 ctypedef fused Number:
     float
@@ -28,6 +40,7 @@ ctypedef fused Number:
 
 
 cdef struct Items:
+    Mode mode
     Leaf values
     int64_t* offsets
     int64_t count
@@ -42,10 +55,10 @@ cdef int64_t* read_numbers(array, int64_t count) except? NULL:
 
 
 cdef bint read_items(values, offsets, Items* items) except -1:
-    cdef Mode mode
+    cdef Mode* mode = &items.mode
     cdef Leaf* leaf = &items.values
     cdef int64_t i
-    if not read_mode(&mode) or not describe(values, leaf, &mode) or leaf.origin != FROM_TENSOR:
+    if not read_mode(mode) or not describe(values, leaf, mode) or leaf.origin != FROM_TENSOR:
         return False
     items.count = len(offsets) - 1
     items.offsets = read_numbers(offsets, items.count + 1)
@@ -57,6 +70,10 @@ cdef bint read_items(values, offsets, Items* items) except -1:
             return False
     cdef double size = <double>items.offsets[items.count] * items.row_size
     return items.offsets[0] == 0 and size > 0 and not is_better_threaded(size)
+
+
+cdef inline bint is_whole_buffer(Items* items) noexcept:
+    return items.offsets[items.count] == items.values.shape[0]
 
 
 cdef object new_rows(Items* items, char** data):
@@ -104,6 +121,56 @@ def repeat_rows(values, offsets):
     return result
 
 
+def combine_items(str name, values, per_item, offsets):
+    """Floating arithmetic with one number for each item, which saves repeating those."""
+    cdef Items items
+    cdef Leaf numbers
+    cdef Stream inputs[2]
+    cdef int64_t i, start, size
+    cdef char* out
+    if name not in ARITHMETIC or not read_items(values, offsets, &items):
+        return None
+    if not describe(per_item, &numbers, &items.mode) or not numbers.dense:
+        return None
+    if numbers.dtype != items.values.dtype or numbers.dtype not in (FLOAT32, FLOAT64):
+        return None
+    if numbers.numel != items.count or not is_whole_buffer(&items):
+        return None
+    cdef Ufunc ufunc = ARITHMETIC[name]
+    result, size = new_rows(&items, &out), numbers.itemsize
+    for i in range(items.count):
+        start = items.offsets[i] * items.row_size
+        inputs[0] = Stream(items.values.data + start, size)
+        inputs[1] = Stream(numbers.data + i * size, 0)
+        count = (items.offsets[i + 1] - items.offsets[i]) * (items.row_size // size)
+        loops.run_ufunc(ufunc, numbers.dtype, inputs, Stream(out + start, size), count)
+    return result
+
+
+def slice_runs(starts, lengths, slice part not None):
+    """Where that slice of each item starts, how long it is, and the offsets of those lengths."""
+    cdef const int64_t[:] first = starts, length = lengths
+    cdef Py_ssize_t count = len(length), i, start, stop, step, begin, end
+    cdef int64_t shape[2]
+    cdef int64_t* out[3]
+    PySlice_Unpack(part, &start, &stop, &step)
+    if step < 1 or len(first) != count:
+        raise ValueError("step must be greater than zero")
+    shape[0], shape[1] = count, 1
+    found = new_array(INT64, 1, shape, <char**>out), new_array(INT64, 2, shape, <char**>out + 1)
+    shape[0] += 1
+    offsets = new_array(INT64, 1, shape, <char**>out + 2)
+    out[2][0] = 0
+    for i in range(count):
+        begin = max(0, start + length[i]) if start < 0 else min(start, length[i])
+        end = max(0, stop + length[i]) if stop < 0 else min(stop, length[i])
+        out[0][i], out[1][i] = first[i] + begin, max(0, end - begin)
+        if step > 1 and end > begin:
+            out[1][i] = (end - begin - 1) // step + 1
+        out[2][i + 1] = out[2][i] + out[1][i]
+    return *found, offsets
+
+
 cdef void add_up(Number* out, Number* values, Items* items) noexcept:
     """Floats add up as doubles, as in torch; integers wrap."""
     cdef int64_t width = items.row_size // sizeof(Number), i, feature, row
@@ -128,7 +195,7 @@ def cumsum_items(values, offsets):
         return None
     if items.values.dtype not in (FLOAT32, FLOAT64, INT64):
         return None
-    if items.offsets[items.count] != items.values.shape[0]:
+    if not is_whole_buffer(&items):
         return None
     result = new_rows(&items, &out)
     if items.values.dtype == FLOAT32:
@@ -144,23 +211,23 @@ def pad_items(values, offsets, padded, bint on_left):
     """Copies each item into its row of `padded`, a new tensor. Returns that."""
     cdef Items items
     cdef Leaf target
-    cdef Mode mode = Mode(True, False)
     cdef int64_t i, length, width
-    if not read_items(values, offsets, &items) or not describe(padded, &target, &mode):
+    if not read_items(values, offsets, &items) or not describe(padded, &target, &items.mode):
         return None
     if target.ndim < 2 or target.shape[0] != items.count or not target.dense:
         return None
     width = target.shape[1]
     if target.numel * target.itemsize != items.count * width * items.row_size:
         return None
-    if items.offsets[items.count] != items.values.shape[0] or target.dtype != items.values.dtype:
+    if not is_whole_buffer(&items) or target.dtype != items.values.dtype:
         return None
     for i in range(items.count):
         length = items.offsets[i + 1] - items.offsets[i]
         if length > width:
             return None
         place = target.data + (i * width + (width - length if on_left else 0)) * items.row_size
-        memcpy(place, items.values.data + items.offsets[i] * items.row_size, length * items.row_size)
+        source = items.values.data + items.offsets[i] * items.row_size
+        memcpy(place, source, length * items.row_size)
     return padded
 
 

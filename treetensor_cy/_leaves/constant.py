@@ -7,9 +7,10 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 import torch
+from torch.utils import _pytree
 
 from .._walk import containers, walk
-from .._walk.containers import PLAIN_RULES, TENSOR, PerBatch
+from .._walk.containers import TENSOR, PerBatch
 from .column import same_value
 from .protocol import Facts, LabelKind, Replacement, plain_value
 from .rows import RowChange
@@ -35,13 +36,12 @@ class Constant(PerBatch, Generic[_V]):
 
     def to(self, device: Any, non_blocking: bool = False) -> Constant[_V]:
         """With the tensors in it on `device`. Their dtypes never change."""
-        leaves, structure = walk.flatten(self.value, PLAIN_RULES)
+        leaves, spec = _pytree.tree_flatten(self.value)
         moved = [
             x.to(device, non_blocking=non_blocking) if walk.tag(x) == TENSOR else x for x in leaves
         ]
-        return (
-            self if all(a is b for a, b in zip(leaves, moved)) else Constant(structure.build(moved))
-        )
+        is_there = all(a is b for a, b in zip(leaves, moved))
+        return self if is_there else Constant(_pytree.tree_unflatten(moved, spec))
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Constant):
@@ -57,8 +57,7 @@ class Constant(PerBatch, Generic[_V]):
 
 
 def _by_path(value: Any) -> dict[Any, Any]:
-    leaves, structure = walk.flatten(value, PLAIN_RULES)
-    return dict(zip(structure.paths(), leaves))
+    return dict(_pytree.tree_flatten_with_path(value)[0])
 
 
 def _is_same(left: Any, right: Any) -> bool:

@@ -12,6 +12,7 @@ from .._leaves.column import Column, are_rows, as_cells, from_array, with_inner_
 from .._leaves.convert import NUMERIC_KINDS, holds_only_numbers
 from .._leaves.kinds import label_kind
 from .._leaves.labels import as_one_cell_each, data_shapes
+from .._leaves.ragged.layout import with_lengths
 from .._leaves.ragged.tensor import NestedTensor
 from .._leaves.rows import RowChange
 from .._table.rules import DIM_NAMES, Rule, Site
@@ -88,8 +89,9 @@ def _was_empty_list(value: Any, is_sample: bool) -> bool:
 
 
 def _convert_samples(call: Call) -> None:
-    raw, pending = set(raw_operands(call)), set(call.pending_positions())
-    for position in [position for position in call.irregular if position in pending]:
+    positions = sorted(set(call.irregular) & set(call.pending_positions()))
+    raw = raw_operands(call) if positions else []
+    for position in positions:
         if _stack_lists_of_objects(call, position):
             continue
         for k in raw:
@@ -124,7 +126,9 @@ def _join_ragged(call: Call) -> None:
             is_named_stack = position in named and call.op.title == "stack" and not call.is_traced
             joined = join_integer_lists(leaves) if is_named_stack else None
             if joined is not None:
-                call.set_result(position, NestedTensor.from_concat(*joined))
+                call.set_result(
+                    position, NestedTensor._from_parts(joined[0], with_lengths(joined[1]), 0)
+                )
             continue
         with errors.at_path(call.structure, position):
             if position not in pending and isinstance(call.results[position], torch.Tensor):

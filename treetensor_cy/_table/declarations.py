@@ -36,6 +36,7 @@ from .rules import (
     Loss,
     Matmul,
     Mixes,
+    Norm,
     Quantile,
     Rule,
     Site,
@@ -207,7 +208,7 @@ declare(
 )
 for _name in ("sum", "mean"):
     TABLE[_name] = dataclasses.replace(TABLE[_name], kernel=totals.SumAlong(_name == "mean"))
-declare("norm", Along(2, reduces=True), choose=variants.whole_or_each, own="reduce")
+declare("norm", Norm(), choose=variants.whole_or_each, own="reduce")
 declare(each("", _SUMS, ":whole"), action=Action.REDUCE, own="reduce", kernel=totals.JoinSmall())
 for _name in ("sum", "mean", "norm"):
     declare(f"{_name}:whole", action=Action.REDUCE, own="reduce", kernel=totals.JoinSmall(_name))
@@ -232,8 +233,9 @@ declare("np/ufunc.reduce", Along(1, 0, reduces=True))
 declare("aminmax", Along(KEYWORD_ONLY, reduces=True))
 declare("mode", Along(1, -1, reduces=True))
 declare("kthvalue", Along(2, -1, reduces=True))
-declare("linalg_norm linalg_vector_norm np/norm", Along(2, reduces=True))
-declare("linalg_matrix_norm", Along(2, (-2, -1), reduces=True))
+declare("linalg_vector_norm", Norm())
+declare("linalg_norm np/norm", Norm(of_matrices=True))
+declare("linalg_matrix_norm", Norm((-2, -1), of_matrices=True))
 declare(with_numpy("quantile nanquantile") + "np/percentile", Quantile(2, reduces=True))
 declare("cosine_similarity", Along(2, 1, reduces=True, pairs=True))
 declare("linalg_vecdot", Along(KEYWORD_ONLY, -1, reduces=True, pairs=True))

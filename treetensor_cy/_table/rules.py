@@ -214,6 +214,22 @@ class Along(Rule):
     def independent_dims(self, site: Site) -> int:
         return _unbroadcast_dims(site, min(self.dims(site) or [0]), None if self.pairs else 0)
 
+    def pools(self, site: Site) -> bool:
+        """Whether it reduces the elements along its dimensions, in whatever shape they are."""
+        return self.reduces and not self.pairs
+
+
+class Norm(Along):
+    """With `of_matrices`, any order but Frobenius's is a matrix norm; else only the nuclear one."""
+
+    def __init__(self, default: Any = None, of_matrices: bool = False) -> None:
+        super().__init__(2, default, reduces=True)
+        self.of_matrices = of_matrices
+
+    def pools(self, site: Site) -> bool:
+        order = site.argument(1, ["ord", "p"])
+        return order in (None, "fro") if self.of_matrices else order != "nuc"
+
 
 class Quantile(Along):
     def independent_dims(self, site: Site) -> int:

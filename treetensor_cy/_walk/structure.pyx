@@ -60,7 +60,7 @@ cdef bint holds_tensor(Rules rules, obj, int depth) except -1:
             return True
         obj = take_apart(container, obj, [])
     for child in obj.values() if isinstance(obj, dict) else obj:
-        if holds_tensor(rules, child, depth + 1):
+        if type(child) is not int and holds_tensor(rules, child, depth + 1):
             return True
     return False
 

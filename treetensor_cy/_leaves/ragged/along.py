@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from ..._kernels import segments
-from ..._table.indexing import EVERYTHING, parts_of
+from ..._table.indexing import EVERYTHING, is_everything
 from ..._walk import walk
 from .batch import RaggedBatch
 from .buckets import Buckets, extreme_of
@@ -39,40 +39,27 @@ def _rearranged(batch: RaggedBatch, places: np.ndarray, layout: RaggedLayout) ->
 
 def slice_items(batch: RaggedBatch, part: slice) -> RaggedBatch:
     """`batch[:, part]`, which is a view unless it has a step."""
-    lengths, step = batch._layout.lengths, 1 if part.step is None else int(part.step)
-    if step < 1:
-        raise ValueError("step must be greater than zero")
-
-    def place(bound: Any, default: Any) -> Any:
-        if bound is None:
-            return default
-        bound = max(-(2**62), min(bound.__index__(), 2**62))
-        return np.maximum(lengths + bound, 0) if bound < 0 else np.minimum(lengths, bound)
-
-    first = place(part.start, 0)
-    counts = place(part.stop, lengths) - first
-    counts = counts if part.stop is None or part.start is None else np.maximum(counts, 0)
-    if step == 1:
-        return batch._like(batch._buffer, RaggedLayout(counts[:, None]), batch._item_starts + first)
-    layout = RaggedLayout(-(-counts[:, None] // step))
-    firsts = np.broadcast_to(first, lengths.shape)
-    return _rearranged(batch, firsts[layout.owners] + step * layout.positions, layout)
+    starts, sizes, offsets = segments.slice_runs(batch._item_starts, batch._layout.lengths, part)
+    layout = RaggedLayout(sizes)
+    layout.offsets = offsets
+    view = batch._like(batch._buffer, layout, starts)
+    return (
+        view if part.step in (None, 1) else _rearranged(view, part.step * layout.positions, layout)
+    )
 
 
 def _select(batch: RaggedBatch, index: Any) -> torch.Tensor:
     return batch._buffer.index_select(0, batch._rows_at(np.arange(len(batch)), np.asarray(index)))
 
 
-def _index(call: RaggedCall) -> Any:
-    _, part, *rest = parts_of(call.args[1], call.like.ndim)
-    if any(getattr(x, "ndim", 0) for x in rest):
+def index_items(batch: RaggedBatch, part: Any, rest: list[Any]) -> Any:
+    """`batch[:, part, *rest]`."""
+    if batch._layout.rank != 1 or any(getattr(x, "ndim", 0) for x in rest):
         return NotImplemented
-    if _is_integer(part):
-        return _select(call.like, part)[(EVERYTHING, *rest)]
-    if not isinstance(part, slice):
-        return NotImplemented
-    view: Any = slice_items(call.like, part)
-    return view[(EVERYTHING, EVERYTHING, *rest)] if rest else view
+    if isinstance(part, slice) and not is_everything(part):
+        view: Any = slice_items(batch, part)
+        return view[(EVERYTHING, EVERYTHING, *rest)] if rest else view
+    return _select(batch, part)[(EVERYTHING, *rest)] if _is_integer(part) else NotImplemented
 
 
 def _select_by_name(call: RaggedCall) -> Any:
@@ -170,7 +157,6 @@ def _of_exponentials(call: RaggedCall) -> Any:
 
 
 _WAYS: dict[str, Callable[[RaggedCall], Any]] = {
-    "__getitem__": _index,
     "select": _select_by_name,
     "roll": _roll,
     "flip": _flip,
@@ -195,5 +181,5 @@ def along_items(call: RaggedCall) -> Any:
     way = _WAYS.get(call.name)
     if way is None or call.rank != 1 or call.values[0] is not call.like or len(call.like) == 0:
         return NotImplemented
-    is_along_items = way is _index or call.rule.dims(call.site) == [1]  # type: ignore[attr-defined]
+    is_along_items = call.rule.dims(call.site) == [1]  # type: ignore[attr-defined]
     return way(call) if is_along_items else NotImplemented

@@ -38,8 +38,9 @@ class RaggedLayout:
         """Over the padded tensor, whose first ragged dimension is `width` long."""
         if self.rank == 0:
             return np.ones(self.count, bool)
-        places = np.arange(width)
-        mask = (places[::-1].copy() if on_left else places) < self.sizes[:, :1]
+        kind = np.int16 if width < 2**15 else np.int64  # narrow numbers compare sooner
+        places = np.arange(width - 1, -1, -1, kind) if on_left else np.arange(width, dtype=kind)
+        mask = places < self.sizes[:, :1].astype(kind)
         for dim in range(1, self.rank):
             inside = np.arange(self.padded[1 + dim]) < self.sizes[:, dim, None]
             mask = mask[..., None] & np.expand_dims(inside, tuple(range(1, 1 + dim)))
@@ -71,6 +72,10 @@ class RaggedLayout:
         return [self.owners, rest, *found[::-1]][: 1 + self.rank]
 
 
+def with_lengths(lengths: Any) -> RaggedLayout:
+    return RaggedLayout(np.array(lengths, dtype=np.int64)[:, None])
+
+
 def like_the_others(item: torch.Tensor, other: Any) -> torch.Tensor:
     """An empty list says nothing about its dtype or rank, though torch makes it floating."""
     if item.shape == (0,) and other.ndim > 1:
@@ -84,7 +89,7 @@ def join_items(items: list[Any]) -> tuple[torch.Tensor, RaggedLayout]:
         raise ValueError("a NestedTensor needs at least one tensor")
     joined = None if walk.is_traced() else rows.cat_items(items) or join_integer_lists(items)
     if joined is not None:
-        return joined[0], RaggedLayout(np.array(joined[1], dtype=np.int64)[:, None])
+        return joined[0], with_lengths(joined[1])
     items = [item if type(item) is torch.Tensor else to_leaf(item) for item in items]
     for number, item in enumerate(items):
         if not isinstance(item, torch.Tensor):

@@ -12,10 +12,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..._kernels import segments
 from ..._table.indexing import parts_of
 from ..._table.moves import Joins, MoveAlong, Reshape
 from ..._table.operation import Action, Args, Kwargs
 from ..._table.rules import POOLED, Along, Loss, Matmul, as_dims
+from ..._walk import walk
 from ..column import on_cpu
 from ..convert import to_leaf
 from .along import along_items
@@ -53,7 +55,8 @@ def apply(name: str, target: Any, args: Args, kwargs: Kwargs) -> Any:
         if type(given) is int and as_dims(given, call.like.ndim + 1) is None:
             raise IndexError(f"dim {given} is out of range for {call.like.ndim} dimensions")
 
-    independent = rule.independent_dims(site) if site.place == 0 or rule.pairs else 0
+    is_alone = call.place == 0 and len(call.batches) == 1
+    independent = rule.independent_dims(site) if is_alone or rule.pairs else 0
     if independent > call.rank and _suits_buffer(call):
         return _on_buffer(call)
     if independent == 0:
@@ -85,8 +88,18 @@ def _as_rows(value: Any, like: RaggedBatch) -> Any:
     return value[tuple(like._on_device(at * (size > 1)) for size, at in pairs)]
 
 
+def _with_number_per_item(call: RaggedCall) -> torch.Tensor | None:
+    like, other = call.like, call.values[-1]
+    is_pair = len(call.values) == 2 and type(other) is torch.Tensor and not walk.is_traced()
+    if not is_pair or other.shape != (like._layout.count, *[1] * (like.ndim - 1)):
+        return None
+    return segments.combine_items(call.name, like.concat, other, like._layout.offsets)
+
+
 def _elementwise(call: RaggedCall) -> Any:
-    like = call.like
+    like, result = call.like, _with_number_per_item(call)
+    if result is not None:
+        return like._like(result)
     if call.rule.pairs:
         rows = [_as_rows(value, like) for value in call.values]
     else:
@@ -102,6 +115,8 @@ def _elementwise(call: RaggedCall) -> Any:
     if like._starts is not None and call.name in ("detach", "data"):  # still a view
         return like._like(call.invoke([like._buffer]), None, like._starts)
     if isinstance(result, torch.Tensor):
+        if result.layout != torch.strided:
+            raise call.refusal()
         return like._like(result)
     return map_outputs(lambda x: like._like(x[0]) if torch.is_tensor(x[0]) else x[0], [result])
 
@@ -110,7 +125,12 @@ def _pooled(call: RaggedCall) -> Any:
     """Over all elements. A loss with no reduction is elementwise."""
     if not call.lines_up():
         raise RuntimeError("the NestedTensors have items of different shapes")
-    result = call.invoke([_as_rows(value, call.like) for value in call.values])
+    values = call.values
+    if call.name == "gaussian_nll_loss":  # a variance without the last dimension is for all of it
+        variance = call.site.argument(2, ["var"])
+        is_per_row = getattr(variance, "shape", None) == call.like.shape[:-1]
+        values = [x[..., None] if x is variance and is_per_row else x for x in values]
+    result = call.invoke([_as_rows(value, call.like) for value in values])
     is_unreduced = isinstance(call.rule, Loss) and result.ndim > 0
     if isinstance(call.rule, Loss) and call.rule.reduction(call.site) == "batchmean":
         return result * len(call.like.concat) / len(call.like)
@@ -254,6 +274,8 @@ def _by_groups(call: RaggedCall, independent: int) -> Any:
     covers_ragged = set(range(1, call.rank + 1)) <= set(dims)
 
     def join(outputs: list[torch.Tensor]) -> Any:
+        if sum(map(len, outputs)) != len(like):  # an operand has broadcast a group
+            raise call.refusal()
         is_reduced = getattr(call.rule, "reduces", False) or outputs[0].ndim < like.ndim
         is_dense = outputs[0].ndim == 1 or (covers_ragged and is_reduced)
         return (groups.as_dense if is_dense else groups.as_ragged)(outputs, like)
@@ -271,7 +293,7 @@ def _across_items(call: RaggedCall) -> Any:
     rule, like = call.rule, call.like
     dims = rule.dims(call.site) if isinstance(rule, Along) else []
     covers_rows = set(range(call.rank + 1)) <= set(dims) and call.place == 0
-    joins_rows = call.name == "flatten" or (getattr(rule, "reduces", False) and not rule.pairs)
+    joins_rows = call.name == "flatten" or (isinstance(rule, Along) and rule.pools(call.site))
     if covers_rows and joins_rows and len(call.batches) == 1:
         return call.invoke(_lifted(call)[0])
     if isinstance(rule, Reshape) and call.place == 0 and len(call.batches) == 1:
@@ -342,10 +364,11 @@ def _join(call: RaggedCall, rule: Joins) -> RaggedBatch:
 
 
 def _equal(left: Any, right: Any) -> bool:
-    if not isinstance(left, RaggedBatch) or not isinstance(right, RaggedBatch):
+    if getattr(left, "shape", None) != getattr(right, "shape", None):
         return False
-    if left.shape != right.shape:
-        return False
+    left, right = (
+        x if isinstance(x, RaggedBatch) else RaggedBatch._from_dense(x) for x in (left, right)
+    )
     rank = max(left._layout.rank, right._layout.rank)
     left, right = _with_rank(left, rank), _with_rank(right, rank)
     return left._layout.same_as(right._layout) and torch.equal(left.concat, right.concat)

@@ -19,9 +19,9 @@ from ..._walk.containers import as_dataclass
 from ..._walk.node import Node
 from ..._walk.stored_names import stored_as
 from ..convert import copy_array, to_leaf
-from .along import slice_items
+from .along import index_items, slice_items
 from .batch import RaggedBatch
-from .layout import RaggedLayout, from_mask, join_items
+from .layout import RaggedLayout, from_mask, join_items, with_lengths
 from .operations import apply
 
 nested_functions = TorchFuncRegistry("nested_functions")
@@ -150,7 +150,7 @@ class NestedTensor(_Members):
             raise ValueError(
                 f"the lengths add up to {sizes.sum()}, for {list(values.shape)} values"
             )
-        return cls._from_parts(values, RaggedLayout(sizes.astype(np.int64)[:, None]), padding_value)
+        return cls._from_parts(values, with_lengths(sizes), padding_value)
 
     @classmethod
     def from_torch_nested(cls, nested: torch.Tensor, padding_value: Any = 0) -> NestedTensor:
@@ -214,15 +214,19 @@ class NestedTensor(_Members):
             return self.concat[self._mask_rows(index)]
         if not isinstance(index, tuple) and index is not Ellipsis:
             return self._take(self._numbers_at(index), isinstance(index, slice))
-        first, *rest = parts_of(index, self.ndim) or [EVERYTHING]
-        if any(isinstance(part, bool) for part in (first, *rest)):
+        is_simple = type(index) is tuple and {*map(type, index)} == {slice}
+        first, *rest = index if is_simple else parts_of(index, self.ndim) or [EVERYTHING]
+        if bool in map(type, (first, *rest)):
             raise IndexError("a ragged batch takes no True or False as an index")
         if getattr(first, "ndim", 0) and any(getattr(part, "ndim", 0) for part in rest):
             return self._pick(first, rest)
         chosen = self if is_everything(first) else self[first]
         if not isinstance(chosen, NestedTensor):
             return chosen[tuple(rest)]
-        return apply("__getitem__", operator.getitem, (chosen, (EVERYTHING, *rest)), {})
+        result = index_items(chosen, rest[0], rest[1:]) if rest else NotImplemented
+        if result is NotImplemented:
+            return apply("__getitem__", operator.getitem, (chosen, (EVERYTHING, *rest)), {})
+        return result
 
     def _mask_rows(self, mask: NestedTensor) -> torch.Tensor:
         if mask.dtype != torch.bool or not mask._layout.same_as(self._layout):
