@@ -6,7 +6,7 @@ SOURCES := setup.py $(shell find treetensor_cy -name '*.pyx' -o -name '*.pxd')
 export PATH := $(BIN):$(PATH)
 ASV := cd asv_benchmarks && $(BIN)/asv
 
-.PHONY: demo test lint bench gpu sweep corners processes operators sanitize stubs asv asv-compare asv-publish
+.PHONY: demo test lint bench gpu sweep corners processes operators kills sanitize stubs asv asv-compare asv-publish
 
 demo: $(VENV)/with-files
 	$(BIN)/python examples/quickstart.py
@@ -36,6 +36,9 @@ operators: $(VENV)/with-dev
 	$(BIN)/python -m tests.operator_samples
 	$(BIN)/python -m tests.row_samples
 	$(BIN)/python -m tests.ragged_samples
+
+kills: $(VENV)/with-dev
+	$(BIN)/python -m tests.kill_writers $(ARGS)
 
 stubs: $(VENV)/with-dev
 	$(BIN)/python -m treetensor_cy._stubs

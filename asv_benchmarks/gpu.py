@@ -5,6 +5,8 @@ import warnings
 
 import torch
 
+import treetensor_cy as ttorch
+
 from .benchmarks import by_hand, data
 from .benchmarks.case import Case
 from .benchmarks.cases import CASES
@@ -24,6 +26,22 @@ def _move(lib, source, device):
     )
 
 
+def _buffer(lib, device, adds):
+    """Every row is the same, so that samples can be compared."""
+    row = by_hand.apply(lambda leaf: leaf.to(device), data.step())
+    rows = by_hand.join(torch.stack, [row] * 10_000)
+    buffer = ttorch.Buffer(row, 10_000, device=device)
+    buffer.extend(rows)
+    if adds:
+        return lib.choose(
+            ours=lambda: (buffer.add(row), rows)[1], hand=lambda: by_hand.write(rows, 5, row)
+        )
+    return lib.choose(
+        ours=lambda: buffer.sample(256),
+        hand=lambda: by_hand.select(rows, torch.randint(10_000, (256,), device=device)),
+    )
+
+
 def cases_on(device):
     def on_device(case):
         def make(lib):
@@ -34,6 +52,8 @@ def cases_on(device):
 
     yield Case("move", "14 leaves to the device", lambda lib: _move(lib, "cpu", device))
     yield Case("move", "and back", lambda lib: _move(lib, device, "cpu"))
+    yield Case("store", "Buffer.add", lambda lib: _buffer(lib, device, True))
+    yield Case("store", "Buffer.sample", lambda lib: _buffer(lib, device, False))
     for case in CASES.values():
         if case.group in ("everyday", "wide") and not any(w in case.title for w in ON_THE_HOST):
             yield on_device(case)

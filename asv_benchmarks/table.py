@@ -15,16 +15,16 @@ from .benchmarks.case import OURS, PEERS
 from .benchmarks.cases import CASES
 from .timing import is_slower, measure, ratio_of, time_together
 
-GROUPS = ("everyday", "wide", "large", "ragged", "toolkit", "basics", "examples", "files")
+GROUPS = ("everyday", "wide", "large", "ragged", "buffer", "toolkit", "basics", "examples", "files")
 
 
-def print_header(title):
-    print(f"\n| {title} | {OURS} | {' | '.join(PEERS)} | Ratio |")
-    print("| --- |" + " ---: |" * (len(PEERS) + 2))
+def print_header(title, peers=PEERS):
+    print(f"\n| {title} | {OURS} | {' | '.join(peers)} | Ratio |")
+    print("| --- |" + " ---: |" * (len(peers) + 2))
 
 
-def print_row(title, times):
-    cells = [f"{times[lib]:,.1f}" if lib in times else "" for lib in (OURS, *PEERS)]
+def print_row(title, times, peers=PEERS):
+    cells = [f"{times[lib]:,.1f}" if lib in times else "" for lib in (OURS, *peers)]
     mark = " (slower)" if is_slower(times) else ""
     print(f"| {title} | {' | '.join(cells)} | **{ratio_of(times):.2f}**{mark} |", flush=True)
 
@@ -79,9 +79,9 @@ def main():
             )
             if case.group == group and is_wanted:
                 if not ratios:
-                    print_header(group.capitalize())
+                    print_header(group.capitalize(), case.peers)
                 times = measure(case)
-                print_row(case.title, times)
+                print_row(case.title, times, case.peers)
                 ratios[case.title] = ratio_of(times)
         if len(ratios) > 1:
             print(f"\nGeometric mean: {statistics.geometric_mean(ratios.values()):.2f}.")

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 import numpy as np
 import torch
 
-from .benchmarks.case import OURS, PEERS, prepare
+from .benchmarks.case import OURS, prepare
 
 
 def time_together(calls, rounds=15, seconds=0.004):
@@ -34,10 +34,10 @@ def time_together(calls, rounds=15, seconds=0.004):
     return {name: statistics.median(times) for name, times in samples.items()}
 
 
-def measure(case, rounds=21, peers=PEERS, finish=None):
+def measure(case, rounds=21, peers=None, finish=None):
     """Each library's best time. One that has no answer, or another one, has none; "hand" must."""
     expected, calls = None, {}
-    for library in (OURS, *peers):
+    for library in (OURS, *(peers or case.peers)):
         for form, call in enumerate(_checked_calls(case, library, expected)):
             calls[library, form] = finish(call) if finish else call
         if library == OURS:

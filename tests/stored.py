@@ -27,3 +27,22 @@ def assert_whole(tree):
     assert tree.a.weight is tree.a.tied and isinstance(tree.a.weight, torch.nn.Parameter)
     assert tree.a.weight.requires_grad and tree.ragged.padding_value == -1
     assert (type(tree.state), type(tree.state[1])) == (tuple, list)
+
+
+def stored_buffer(path=None):
+    """Every kind of field, in a ring that has gone round."""
+
+    def row(number):
+        return {
+            "id": number,
+            "é": (torch.full((2,), number).bfloat16(), f"<{number}>"),
+            "inner": {"tokens": [number] * number, "chat": [{"n": number}], "blob": b"\0"},
+            "none": None,
+            "stats": ttorch.Constant(torch.ones(2)),
+        }
+
+    sizes = {"inner": {"tokens": 4, "chat": 20, "blob": 2}}
+    buffer = ttorch.Buffer(row(1), 3, path, sizes=sizes, fill=0)
+    for number in range(1, 5):
+        buffer.add(row(number))
+    return buffer

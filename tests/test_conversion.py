@@ -242,7 +242,7 @@ def test_a_constant_belongs_to_the_whole_batch(tmp_path):
     assert (
         ttorch.load_file(tmp_path / "file").stats == torch.load(tmp_path / "pickle").stats == stats
     )
-    assert batch.copy_(other).stats == other.stats != stats
+    assert batch.clone().copy_(other).stats == other.stats != stats
 
 
 def test_sizes_and_objects_of_plain_values():
@@ -352,3 +352,14 @@ def test_to_padded():
         tree.to_padded({"idz": 1})
     with pytest.raises(TypeError, match="lose data.*ids"):
         tree.to_padded(0.5)
+
+
+def test_a_ragged_field_lends_its_length_to_no_list():
+    sample = {"ids": [1, 2], "tags": ["a", "b"]}
+    for samples in ([sample], [T(sample)]):
+        assert ttorch.stack(samples, ragged=["ids"]).tags.shape == (1,)
+        assert ttorch.stack_union(samples, ragged=["ids"])[0].tags.shape == (1,)
+
+
+def test_a_column_compares_with_an_array_row_by_row():
+    assert (Column(["a", None]) == np.array(["a", "b"])).tolist() == [True, False]

@@ -29,8 +29,16 @@ def test_quickstart():
     assert "└── 'info' --> <Size 0x" in run_example("quickstart.py")
 
 
-def test_replay_buffer():
-    assert re.search(r"obs\.image +\(64, 3, 16, 16\) +uint8", run_example("replay_buffer.py"))
+def test_replay_buffer_learns_across_a_restart():
+    output = run_example("replay_buffer.py")
+    rows, losses = re.findall(r"with (\d+) rows", output), re.findall(r"loss (\S+)", output)
+    assert int(rows[0]) == 0 and int(rows[1]) >= 1000 and float(losses[1]) < float(losses[0]) / 5
+    assert re.search(r"obs\.image +\(64, 3, 16, 16\) +uint8", output)
+
+
+def test_offline_dataset_learns():
+    losses = re.findall(r"loss (\S+),", run_example("offline_dataset.py"))
+    assert float(losses[-1]) < float(losses[0]) / 100
 
 
 def test_multimodal_learns():
@@ -95,7 +103,7 @@ def test_docstrings():
     results = [
         doctest.testmod(importlib.import_module(module.name))
         for module in pkgutil.walk_packages(ttorch.__path__, "treetensor_cy.")
-        if re.match(r"treetensor_cy\._(leaves|table|ops|tree|interop)\.", module.name)
+        if re.match(r"treetensor_cy\._(leaves|table|ops|tree|interop|storage)\.", module.name)
     ]
     assert sum(r.attempted for r in results) > 10 and sum(r.failed for r in results) == 0
 

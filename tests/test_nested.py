@@ -265,3 +265,24 @@ def test_a_slice_of_torchs_own_samples():
         reports = [prove(op, limit=8) for op in op_db if is_mirrored(op)]
     assert [line for _, faults in reports for line in faults] == []
     assert sum(counts["unequal", "equal"] for counts, _ in reports) > 2000
+
+
+def test_parts_of_items_are_written_by_any_index():
+    tree = ttorch.Tensor({"x": NestedTensor([torch.zeros(2, 2), torch.zeros(1, 2)])})
+    tree[:, -1] += 1
+    tree.x[..., 0] = torch.tensor([[5.0], [6.0]])
+    tree.x[0, 0, 1] = 7
+    tree.x.narrow(1, 0, 1).neg_()
+    assert tree.x.tolist() == [[[-5, -7], [5, 1]], [[-6, -1]]]
+
+
+def test_flatten():
+    nested = NestedTensor([torch.ones(2, 3), torch.ones(1, 3)])
+    assert nested.flatten(1).lengths.tolist() == [6, 3] and nested.flatten().shape == (9,)
+
+
+@pytest.mark.parametrize("lengths", [(2, 2), (2, 1)])
+def test_probabilities_as_targets_are_ambiguous(lengths):
+    nested = NestedTensor([torch.rand(length, 5) for length in lengths])
+    with pytest.raises(RuntimeError, match="concat"):
+        F.cross_entropy(nested, nested)

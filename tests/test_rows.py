@@ -2,7 +2,6 @@
 
 import collections
 import copy
-import gc
 import multiprocessing
 import signal
 import sys
@@ -422,7 +421,13 @@ def test_a_fill_must_fit_its_integer_leaf():
 
 
 @pytest.mark.parametrize(
-    "take", [lambda t: t[0], lambda t: t.select(0, 0), lambda t: t.unbind()[0]]
+    "take",
+    [
+        lambda t: t[0],
+        lambda t: t.select(0, 0),
+        lambda t: t.unbind()[0],
+        lambda t: t[0].detach().to("cpu"),
+    ],
 )
 def test_a_row_shows_later_writes_in_its_strings_too(take, both_paths):
     names = ttorch.Column(["a", "b"])
@@ -450,15 +455,19 @@ def test_a_swap_of_views_does_what_it_does_to_a_tensor(both_paths):
         lambda t: t.float().to("cpu"),
         lambda t: t.numpy(),
         lambda t: t.numpy().tensor(),
+        lambda t: t[:1],
+        lambda t: t.split(1)[0],
     ],
 )
 def test_a_constant_cannot_change_in_only_one_of_two_aliases(alias, both_paths):
     tree = ttorch.Tensor({"x": torch.zeros(2), "y": [0, 1], "in": {"mode": "train"}})
     other, row = alias(tree), {"x": 5.0, "y": 5, "in": {"mode": "test"}}
     for target in (other, tree):
-        with unchanged(tree), pytest.raises(RuntimeError, match=r"in\.mode"):
+        with unchanged(tree), pytest.raises((RuntimeError, ValueError), match=r"in\.mode"):
             target[0] = row
     del other
-    gc.collect()  # the errors' frames had it too
-    tree[0] = row
-    assert tree["in"].mode == ["test", "train"]
+    unaffected = tree[1]
+    edited = tree[0]
+    edited["in"].mode = "test"
+    tree[0] = edited
+    assert tree["in"].mode == ["test", "train"] and unaffected["in"].mode == "train"

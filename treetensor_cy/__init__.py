@@ -20,6 +20,7 @@ from ._leaves.column import Column
 from ._leaves.constant import Constant
 from ._leaves.ragged.tensor import NestedTensor, NestedTensorFuncWrapper, nested_functions
 from ._ops.apply import leading
+from ._storage.buffer.buffer import Buffer
 from ._table.registry import TorchFuncRegistry
 from ._tree.handlers import dict_apply, recursive_dict_list_tuple_apply, tensor_to_str, to_device
 from ._tree.namespace import as_tensor, from_numpy, is_tensor, tensor, vmap
@@ -31,6 +32,7 @@ from ._tree.values import Object, Size
 
 __version__ = "0.1.0"
 __all__ = [
+    "Buffer",
     "Column",
     "Constant",
     "Dataset",

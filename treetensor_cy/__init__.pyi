@@ -19,6 +19,7 @@ from torch import Block as Block
 from torch import BoolStorage as BoolStorage
 from torch import BoolTensor as BoolTensor
 from torch import BoolType as BoolType
+from torch import Buffer as Buffer
 from torch import BufferDict as BufferDict
 from torch import ByteStorage as ByteStorage
 from torch import ByteTensor as ByteTensor

@@ -5,6 +5,7 @@ or None if that library has no way to do the work. "hand" works on plain dicts.
 """
 
 import dataclasses
+import re
 from collections.abc import Callable
 
 import torch
@@ -13,6 +14,7 @@ import treetensor_cy as ttorch
 
 OURS = "treetensor_cy"
 PEERS = ("hand", "optree", "tensordict", "DI-treetensor")
+BUFFER_PEERS = ("hand", "cpprb", "tensordict")
 
 
 @dataclasses.dataclass
@@ -21,13 +23,17 @@ class Case:
     title: str
     make: Callable
 
+    @property
+    def peers(self):
+        return BUFFER_PEERS if self.group == "buffer" else PEERS
+
 
 CASES = {}
 
 
-def case(group, title):
+def case(group, title, name=None):
     def register(make):
-        CASES[make.__name__] = Case(group, title, make)
+        CASES[re.sub(r"\W+", "_", name or make.__name__).strip("_")] = Case(group, title, make)
         return make
 
     return register

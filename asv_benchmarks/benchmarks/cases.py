@@ -1,16 +1,13 @@
 """The rows of the table: which workload runs on which tree."""
 
-import re
-
-from . import data, procedures, programs, ragged  # noqa: F401  (they register their cases)
-from .case import CASES
+from . import buffers, data, procedures, programs, ragged  # noqa: F401  (they register their cases)
+from .case import CASES, case  # noqa: F401
 from .data import control, features, mlp, named, robot, tokens
 from .workloads import WORK
 
 
 def add(group, work, title, make, *rows):
-    name = re.sub(r"\W+", "_", f"{group} {title}").strip("_")
-    CASES[name] = WORK[work].on(group, title, make, *rows)
+    case(group, title, f"{group} {title}")(WORK[work].on(group, title, make, *rows).make)
 
 
 add("everyday", "wrap", "wrap numpy arrays", robot, 32)

@@ -12,6 +12,7 @@ from .._leaves.column import restore_column
 from .._leaves.constant import Constant
 from .._leaves.ragged.tensor import restore_nested
 from .._storage import pickling
+from .._storage.buffer import buffer
 from .._tree import base
 from .._tree.tensor import Tensor
 from .._tree.values import Object, Size
@@ -32,8 +33,9 @@ def install() -> None:
         _announce(cls, _STORED_MODULE)
         also_at(_STORED_MODULE, cls)
     base.subclass_hooks.append(_announce)
+    ForkingPickler.register(buffer.Buffer, buffer.reduce_between_processes)
     patches.install()
     default_collate_fn_map[base.Tree] = loading.collate_trees
     torch.serialization.add_safe_globals(
-        [pickling.restore_tree, restore_column, restore_nested, Constant]
+        [pickling.restore_tree, restore_column, restore_nested, Constant, buffer.restore_buffer]
     )

@@ -8,27 +8,13 @@ from typing import Any
 import torch.utils.data
 
 from .._tree.batches import batch_size
+from .._tree.rows import Rows
 from .._tree.tensor import Tensor
 from .._tree.union import stack
 from .._walk import paths, walk
 from .._walk.containers import Fields, TensorLike
 from .._walk.errors import Path
 from .._walk.specs import tree_leaves
-
-
-class Rows(Sequence):
-    """Some rows of a tree. `collate` gathers them at once; any other collate sees a sequence."""
-
-    def __init__(self, tree: Tensor, indices: list[int]) -> None:
-        self.tree, self.indices = tree, indices
-
-    def __len__(self) -> int:
-        return len(self.indices)
-
-    def __getitem__(self, which: Any) -> Any:
-        if isinstance(which, slice):
-            return [Tensor._index(self.tree, index) for index in self.indices[which]]
-        return Tensor._index(self.tree, self.indices[which])
 
 
 class Dataset(torch.utils.data.Dataset):
@@ -57,7 +43,7 @@ def collate(samples: Sequence[Any], ragged: Any = False) -> Any:
     Column. Tuples are split into their fields. `ragged` is as for `stack`.
     """
     if isinstance(samples, Rows):
-        return Tensor._index(samples.tree, samples.indices)
+        return samples.source[samples.indices]
     samples = list(samples)
     if not samples:
         raise ValueError("cannot collate no samples")

@@ -22,5 +22,5 @@ cdef int copy_columns(Call call) except -1
 cdef int gather_columns(Call call, Selection selection) except -1
 cdef int join_columns(Call call, bint stacking) except -1
 cdef bint pass_columns_on(Call call) except -1
-cdef int link_constants(Call call, result) except -1
+cpdef int link_constants(Call call, list outputs, result) except -1
 cdef CellWrites plan_cell_writes(Call call, Selection selection)

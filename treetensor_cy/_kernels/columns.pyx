@@ -252,20 +252,20 @@ cdef bint pass_columns_on(Call call) except -1:
     return not (aliased and fresh)
 
 
-cdef int link_constants(Call call, result) except -1:
-    """After an elementwise call, whose result may be over the memory of its operand."""
+cpdef int link_constants(Call call, list outputs, result) except -1:
+    """For the tree of these outputs, which may be over the memory of the call's first operand."""
     cdef list inputs = call.leaves[0]
     cdef list constants = None
     cdef size_t i
     for position in call.labels:
         if not is_column(inputs[position]):
             constants = [*(constants or ()), position]
-    for i in range(0 if constants is None else call.pending.size()):
-        leaf, output = inputs[i], call.results[i]
+    for i in range(0 if constants is None or call.was_spread else call.pending.size()):
+        leaf, output = inputs[i], outputs[i]
         if tag_of(RULES, leaf) != call.binding.data_tag:
             continue
         if leaf is output or NULL != storage_of(leaf) == storage_of(output):
-            link_aliases(call.structure, constants, call.operands[0], result)
+            link_aliases(call.structure, constants, call.operands[0], result, output)
             break
     return 0
 

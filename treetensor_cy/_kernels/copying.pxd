@@ -22,6 +22,13 @@ cdef enum:
     MAX_STRIDED_NUMEL = 512
 
 
+cdef inline void prefetch_all(char* start, int64_t size) noexcept nogil:
+    cdef int64_t line
+    for line in range((size + 62) // 64):
+        prefetch(start + line * 64)
+    prefetch(start + size - 1)
+
+
 cdef inline void copy_ends(char* target, char* source, int64_t size, size_t end) noexcept nogil:
     memcpy(target, source, end)
     memcpy(target + size - end, source + size - end, end)

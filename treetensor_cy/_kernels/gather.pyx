@@ -5,7 +5,7 @@ from libc.stdint cimport int64_t
 from libc.string cimport memcpy
 
 from treetensor_cy._kernels.columns cimport columns_have_rank, gather_columns
-from treetensor_cy._kernels.copying cimport copy_bytes, prefetch
+from treetensor_cy._kernels.copying cimport copy_bytes, prefetch_all
 from treetensor_cy._kernels.descriptor cimport (
     FROM_TENSOR,
     INT64,
@@ -39,20 +39,16 @@ cdef enum:
 
 cdef inline void copy_rows(char* out, Leaf* leaf, Selection selection, int64_t size) noexcept:
     cdef int64_t* rows = selection.rows.data()
-    cdef int64_t stride = selection.row_stride, count = selection.rows.size(), i, line
+    cdef int64_t stride = selection.row_stride, count = selection.rows.size(), i
     cdef char* source = leaf.data
     if leaf.numel * leaf.itemsize < MIN_PREFETCHED_BYTES or size > MAX_PREFETCHED_ROW:
         for i in range(count):
             copy_bytes(out + i * size, source + rows[i] * stride, size)
         return
     cdef int64_t lead = min(<int64_t>ROWS_AHEAD, count)
-    cdef char* ahead
     for i in range(-lead, count):
         if i + lead < count:
-            ahead = source + rows[i + lead] * stride
-            for line in range((size + 62) // 64):
-                prefetch(ahead + line * 64)
-            prefetch(ahead + size - 1)
+            prefetch_all(source + rows[i + lead] * stride, size)
         if i >= 0:
             copy_bytes(out + i * size, source + rows[i] * stride, size)
 

@@ -4,12 +4,12 @@ The first operand is the destination. Nothing is decided here; a position is onl
 cleared when it plainly has no hazard.
 """
 
-from libc.stdint cimport int64_t, uint64_t
+from libc.stdint cimport uint64_t
 from libcpp.algorithm cimport find, sort
 
 from treetensor_cy._walk.tags cimport ARRAY, TENSOR, tag_of
 from treetensor_cy._kernels.descriptor cimport FROM_NUMBER, FROM_PACK, FROM_TENSOR, Leaf
-from treetensor_cy._kernels.leaf cimport describe, locate
+from treetensor_cy._kernels.leaf cimport describe, find_extent, locate
 from treetensor_cy._kernels.torch_state cimport Mode
 
 from torch import is_grad_enabled, is_inference_mode_enabled
@@ -37,18 +37,14 @@ cdef bint add_span(
 ) except -1:
     """False if `obj` has memory that cannot be located."""
     cdef Leaf leaf
-    cdef int tag, dim
+    cdef int tag
     if not locate(obj, &leaf):
         tag = tag_of(call.structure.rules, obj)
         return tag != TENSOR and tag != ARRAY
     if leaf.numel == 0 or leaf.origin == FROM_PACK or leaf.data == <char*>leaf.scratch:
         return True
-    cdef size_t start = <size_t>leaf.data
-    cdef size_t stop = start + (leaf.numel if leaf.dense else 1) * leaf.itemsize
-    cdef int64_t reach
-    for dim in range(0 if leaf.dense else leaf.ndim):
-        reach = (leaf.shape[dim] - 1) * leaf.strides[dim] * leaf.stride_unit
-        start, stop = start + min(reach, 0), stop + max(reach, 0)
+    cdef size_t start, stop
+    find_extent(&leaf, &start, &stop)
     spans.push_back(Span(start, stop, position, written))
     return True
 

@@ -50,3 +50,14 @@ cdef inline bint same_shape(int64_t* left, int64_t* right, int ndim) noexcept no
 cdef inline bint is_small_block(Leaf* leaf) noexcept nogil:
     """Whether one `memcpy` clones it sooner than torch's threads would."""
     return leaf.dense and leaf.numel * leaf.itemsize <= 1 << 16
+
+
+cdef inline void find_extent(Leaf* leaf, size_t* start, size_t* stop) noexcept nogil:
+    """The addresses between which its elements lie."""
+    cdef int64_t reach
+    cdef int dim
+    start[0] = <size_t>leaf.data
+    stop[0] = start[0] + (leaf.numel if leaf.dense else 1) * leaf.itemsize
+    for dim in range(0 if leaf.dense else leaf.ndim):
+        reach = (leaf.shape[dim] - 1) * leaf.strides[dim] * leaf.stride_unit
+        start[0], stop[0] = start[0] + min(reach, 0), stop[0] + max(reach, 0)

@@ -21,4 +21,4 @@ cdef class CellView:
 
 cdef CellView new_cell_view(Viewers viewers, int64_t slot, value)
 cpdef object build_rows(Structure structure, list leaves, labels, family)
-cpdef link_aliases(Structure structure, positions, source, alias)
+cpdef link_aliases(Structure structure, positions, source, result, shared_leaf)

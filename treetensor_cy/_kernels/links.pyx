@@ -1,14 +1,16 @@
 """Keeps plain values, such as strings, true to tensors that other trees share.
 
 A plain value has no view. So a row's node owns a `CellView` for each value that it read from a
-Column, through which later writes reach it. And nodes with a constant beside the same memory own
-one `Aliases`, so that a write that would change the constant in only one can be refused.
+Column, through which later writes reach it. And each node with a constant beside shared memory owns
+an `Alias`, so that a write that would leave its constant behind can be refused.
 """
 
 cimport cython
 from cython.operator cimport dereference, preincrement
 from libcpp.utility cimport pair
 
+from treetensor_cy._kernels.descriptor cimport Leaf
+from treetensor_cy._kernels.leaf cimport find_extent, locate
 from treetensor_cy._walk.node cimport links_of, open_node
 from treetensor_cy._walk.structure cimport Entry
 from treetensor_cy._walk.tags cimport CONSTANT, TREE, tag_of
@@ -94,32 +96,74 @@ cpdef object build_rows(Structure structure, list leaves, labels, family):
 
 
 @cython.final
-cdef class Aliases:
-    """Its references count the living nodes."""
+@cython.no_gc
+@cython.freelist(8)
+cdef class Alias:
+    """One of a ring of living nodes, with the extent of one of the leaves that its tree shows."""
+
+    cdef PyObject* before
+    cdef PyObject* after
+    cdef size_t start, stop
+
+    def __cinit__(self):
+        self.before = self.after = <PyObject*>self
+        self.stop = <size_t>-1
+
+    def __dealloc__(self):
+        (<Alias>self.before).after, (<Alias>self.after).before = self.after, self.before
+
+    cdef int cover(self, data) except -1:
+        """Until then, and for a leaf that cannot be located, it covers all memory."""
+        cdef Leaf leaf
+        if locate(data, &leaf) and leaf.numel:
+            find_extent(&leaf, &self.start, &self.stop)
+        return 0
 
 
-cdef Aliases aliases_of(node):
+cdef Alias alias_of(node):
     for link in links_of(node):
-        if type(link) is Aliases:
+        if type(link) is Alias:
             return link
-    links_of(node).append(Aliases.__new__(Aliases))
-    return aliases_of(node)
+    links_of(node).append(Alias.__new__(Alias))
+    return alias_of(node)
 
 
-cpdef link_aliases(Structure structure, positions, source, alias):
-    """For two trees of one structure that share memory, with constants at these positions."""
+cpdef link_aliases(Structure structure, positions, source, result, shared_leaf):
+    """For a result with constants at these positions, and a leaf over its source's memory."""
+    cdef CellView view
+    cdef Alias old, new
     if tag_of(structure.rules, source) != TREE:
         return
     for position in positions:
-        shared = aliases_of(nearest_node(structure, source, position)[0])
-        links = links_of(nearest_node(structure, alias, position)[0])
-        if shared not in links:
-            links.append(shared)
+        node, place = nearest_node(structure, source, position)
+        other = nearest_node(structure, result, position)[0]
+        old, new = alias_of(node), alias_of(other)
+        if new.after == <PyObject*>new:
+            new.cover(shared_leaf)
+            new.before, new.after = <PyObject*>old, old.after
+            (<Alias>old.after).before = <PyObject*>new
+            old.after = <PyObject*>new
+        for link in links_of(node):
+            if type(link) is CellView and (<CellView>link).place == place:
+                view = link
+                view = new_cell_view(view.viewers, dereference(view.entry).first, view.value)
+                view.place, view.children = place, open_node(other)
+                links_of(other).append(view)
 
 
-def has_alias(Structure structure not None, tree, Py_ssize_t position):
-    """Whether another living tree has the constant at this position beside the same memory."""
+def has_alias(Structure structure not None, Py_ssize_t position, tree, source, list written):
+    """Whether a third tree shows some of the `written` memory beside its own constant."""
     if tag_of(structure.rules, tree) != TREE:
         return False
-    shared = aliases_of(nearest_node(structure, tree, position)[0])
-    return (<PyObject*>shared).ob_refcnt > 2  # the node's, and this function's
+    cdef Alias own = alias_of(nearest_node(structure, tree, position)[0]), given = None, part
+    if tag_of(structure.rules, source) == TREE:
+        given = alias_of(nearest_node(structure, source, position)[0])
+    cdef Alias other = <Alias>own.after
+    while other is not own:
+        for data in written if other is not given else ():
+            part = Alias.__new__(Alias)
+            part.cover(data)
+            if part.start < other.stop and other.start < part.stop:
+                return True
+        other = <Alias>other.after
+    return False

@@ -14,6 +14,7 @@ from treetensor_cy._kernels.columns cimport (
     column_view,
     describe_slots,
     has_rows_of,
+    link_constants,
     with_row_major_slots,
 )
 from treetensor_cy._kernels.descriptor cimport FROM_TENSOR, MAX_DIMS, Leaf
@@ -437,6 +438,8 @@ cdef object split(Call call, Request* request, family, Mode* mode):
         if call.has_columns and not view_columns(call, request, None, leaves, &outcome):
             return None
         trees.append(build_rows(call.structure, leaves, call.labels, family))
+        if call.labels:
+            link_constants(call, leaves, trees[piece])
     return tuple(trees)
 
 

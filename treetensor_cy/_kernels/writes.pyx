@@ -18,7 +18,6 @@ from treetensor_cy._kernels.descriptor cimport (
     FLOAT16,
     FROM_NUMBER,
     FROM_TENSOR,
-    Leaf,
 )
 from treetensor_cy._kernels.foreach cimport copy_all
 from treetensor_cy._kernels.hazards cimport find_shared
@@ -56,24 +55,22 @@ cdef vector[Copy] spare_copies
 cdef size_t MAX_SPARE_COPIES = 256
 
 
-cdef bint loses_nothing(Leaf* source, Leaf* target) noexcept:
+cdef bint loses_nothing(Leaf* source, DType target) noexcept:
     """A float may be rounded, but a number must not overflow, nor an integer change."""
-    if source.dtype == target.dtype:
+    if source.dtype == target:
         return True
-    if not loops.can_cast(source.dtype, target.dtype):
+    if not loops.can_cast(source.dtype, target) or (source.dtype >= FLOAT16 and target == BOOL):
         return False
-    if source.dtype >= FLOAT16 and target.dtype == BOOL:
-        return False
-    if target.dtype >= FLOAT16 and source.origin != FROM_NUMBER:
+    if target >= FLOAT16 and source.origin != FROM_NUMBER:
         return True
-    return source.dense and loops.fits(source.data, source.dtype, source.numel, target.dtype)
+    return source.dense and loops.fits(source.data, source.dtype, source.numel, target)
 
 
 cdef bint can_copy(Copy* copy, Selection selection) except -1:
     cdef Leaf* target = &copy.target
     cdef Leaf* source = &copy.source
     cdef int features = target.ndim - selection.depth, rank = source.ndim - features, dim
-    if not is_readable(source) or not loses_nothing(source, target):
+    if not is_readable(source) or not loses_nothing(source, target.dtype):
         return False
     if source.ndim > 0:
         if rank not in (0, selection.ndim) or not same_shape(source.shape, selection.shape, rank):

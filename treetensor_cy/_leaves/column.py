@@ -144,6 +144,10 @@ class Column(cells.ColumnBase, Sequence):
         """One bool against a list or a Column; against any other value, a tensor of them."""
         if isinstance(other, (Column, list)):
             return self.tolist() == (other.tolist() if isinstance(other, Column) else other)
+        if isinstance(other, np.ndarray) and other.ndim:
+            pairs = zip(self.to_array().flat, broadcast_cells(Column(other), self._shape).flat)
+            found = [bool(left == right) for left, right in pairs]
+            return torch.tensor(found, dtype=torch.bool, device="cpu").view(self._shape)
         return self.isin([other])
 
     def __ne__(self, other: object) -> Any:

@@ -62,9 +62,11 @@ def _by_path(value: Any) -> dict[Any, Any]:
 
 def _is_same(left: Any, right: Any) -> bool:
     if left is right or walk.tag(left) not in (TENSOR, containers.ARRAY):
-        return same_value(left, right)
+        return same_value(left, right) or (type(left) is float and left != left and right != right)
     if walk.tag(right) != walk.tag(left) or left.shape != right.shape:
         return False
+    if getattr(left, "is_meta", False) or getattr(right, "is_meta", False):
+        return left.device == right.device
     right = right if isinstance(right, np.ndarray) else right.to(left.device)
     return bool(((left == right) | ((left != left) & (right != right))).all())
 
@@ -102,7 +104,7 @@ class WrappedConstant(LabelKind):
         self, leaf: Constant, index: Any, value: Any, change: RowChange
     ) -> Replacement | None:
         value = value if isinstance(value, Constant) else Constant(value)
-        if index is Ellipsis and not change.may_have_aliases():
+        if index is Ellipsis and not change.may_have_aliases(index):
             return Replacement(value)
         _one_value([leaf, value])
         return None

@@ -33,6 +33,13 @@ def has_memory(tensor: torch.Tensor) -> bool:
     return torch._C._has_storage(tensor) and not torch._is_functional_tensor(tensor)
 
 
+def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """Flat, and over the same memory if that is contiguous."""
+    tensor = tensor.detach().resolve_conj().resolve_neg().contiguous()
+    # `view` alone minds the stride of a dimension of length 1.
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
 def check_writable(leaf: torch.Tensor, sources: Iterable[Any] = ()) -> None:
     if leaf.is_inference() and not torch.is_inference_mode_enabled():
         raise RuntimeError("cannot write in place to an inference tensor outside inference mode")

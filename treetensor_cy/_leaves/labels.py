@@ -14,7 +14,8 @@ from .._kernels import cells, links
 from .._table.indexing import INDEXING, dims_used_by
 from .._table.moves import Joins, padded, widened
 from .._table.operation import Action
-from .._walk import containers, errors, walk
+from .._walk import containers, errors, paths, walk
+from .._walk.call import Call
 from .._walk.containers import ARRAY, TENSOR
 from .column import (
     Column,
@@ -63,7 +64,7 @@ def convert_with_labels(data: Any, family: Any, convert: Callable[[Any], Any]) -
     pairs = [(a, b) for a, b in zip(before, after) if walk.tag(a) in (TENSOR, ARRAY)]
     are_shared = [_is_same_memory(a, b) for a, b in pairs if walk.tag(b) in (TENSOR, ARRAY)]
     tree = structure.build(_beside_converted(before, after, are_shared), family)
-    links.link_aliases(structure, constants if any(are_shared) else (), data, tree)
+    links.link_aliases(structure, constants if any(are_shared) else (), data, tree, None)
     return tree
 
 
@@ -103,7 +104,8 @@ def data_shapes(leaves: list[Any]) -> list[Any]:
     for leaf in leaves:
         tag = walk.tag(leaf)
         if tag == TENSOR or (tag == ARRAY and leaf.dtype.kind in NUMERIC_KINDS):
-            shapes.append((leaf.size(0),) if getattr(leaf, "is_nested", False) else leaf.shape)
+            is_ragged = isinstance(leaf, containers.TensorLike) or getattr(leaf, "is_nested", False)
+            shapes.append((leaf.size(0),) if is_ragged else leaf.shape)
         elif tag == containers.NUMBER:
             shapes.append(())
         elif isinstance(leaf, (list, tuple)) and len(leaf) > 0 and holds_only_numbers(leaf):
@@ -111,13 +113,19 @@ def data_shapes(leaves: list[Any]) -> list[Any]:
     return shapes
 
 
+def sample_shapes(call: Call, sample: int) -> list[Any]:
+    """A field that is named as ragged has no first dimension that a list could share."""
+    call.open()
+    is_ragged = paths.named_by(call.options.get("ragged"))
+    return [()] if is_ragged or "_collating" in call.options else data_shapes(call.leaves[sample])
+
+
 def _are_lists_within_rows(labels: list[Any], change: RowChange) -> bool:
     """Whether these samples' Columns are like chats, rather than a value for each of their rows."""
     shapes = {label.shape for label in labels if isinstance(label, Column)}
     if len(shapes) > 1:
         return len({len(shape) for shape in shapes}) == 1
-    change.call.open()
-    beside = data_shapes(change.call.leaves[0])
+    beside = sample_shapes(change.call, 0)
     return len(beside) > 0 and not are_rows(shapes.pop()[:1], beside)
 
 
@@ -336,9 +344,9 @@ class ConstantKind(Label):
             raise refusal
         if change.any_is_shared():
             raise RuntimeError(f"cannot change a constant {_IN_OTHER_PROCESSES}")
-        if change.may_have_aliases():
+        if change.may_have_aliases(index):
             raise RuntimeError(
-                "cannot change a constant while another tree shares these tensors; make it a "
+                "cannot change a constant while another tree shows these rows; make it a "
                 "Column, or clone() the tree first"
             )
         if index is Ellipsis and not isinstance(value, Column):

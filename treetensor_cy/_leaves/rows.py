@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -253,12 +254,24 @@ class RowChange:
     def any_is_view(self) -> bool:
         return any(kind.is_view(self.call.leaves[0][i]) for i, kind in self.data())
 
-    def may_have_aliases(self) -> bool:
+    def may_have_aliases(self, index: Any) -> bool:
         """Whether another tree may show the written data beside its own copy of this constant."""
         call = self.call
         if self.any_is_view() or self.any_is_shared():
             return True
-        return not call.is_traced and has_alias(call.structure, call.operands[0], self.position)
+        if call.is_traced:
+            return False
+        written = [
+            leaf[index]
+            if type(index) in (int, slice) and type(leaf) is torch.Tensor and leaf.ndim
+            else kind.memory(leaf)
+            for leaf, kind in [(call.leaves[0][i], kind) for i, kind in self.data()]
+        ]
+        question = call.structure, self.position, call.operands[0], call.operands[-1], written
+        # The frames of an earlier error may be all that keeps a view alive.
+        if has_alias(*question):
+            gc.collect()
+        return has_alias(*question)
 
     def any_is_shared(self) -> bool:
         """Whether other processes may see some of the data."""

@@ -223,8 +223,8 @@ cdef class Executor:
             result = build_rows(call.structure, call.results, call.labels, self.family)
         else:
             return call.structure.build(call.results, self.family)
-        if call.labels and self.keeps_shapes and not call.was_spread:
-            link_constants(call, result)
+        if call.labels:
+            link_constants(call, call.results, result)
         return result
 
 

@@ -11,7 +11,7 @@ from .._kernels.segments import join_integer_lists
 from .._leaves.column import Column, are_rows, as_cells, from_array, with_inner_dims
 from .._leaves.convert import NUMERIC_KINDS, holds_only_numbers
 from .._leaves.kinds import label_kind
-from .._leaves.labels import as_one_cell_each, data_shapes
+from .._leaves.labels import as_one_cell_each, sample_shapes
 from .._leaves.ragged.layout import with_lengths
 from .._leaves.ragged.tensor import NestedTensor
 from .._leaves.rows import RowChange
@@ -50,9 +50,9 @@ def _stack_lists_of_objects(call: Call, position: int) -> bool:
     lists = {k: list(value) for k, value in enumerate(values) if is_sequence(type(value))}
     if all(map(holds_only_numbers, lists.values())) or any(map(_is_data, values)):
         return False
-    beside = {} if is_collating else {k: data_shapes(call.leaves[k]) for k in lists}
+    beside = {k: sample_shapes(call, k) for k in lists}
     are_cells = _stacks_rows(call) and not all(
-        are_rows([len(items)], beside.get(k, ())) for k, items in lists.items()
+        are_rows([len(items)], beside[k]) for k, items in lists.items()
     )
     if are_cells:
         call.set_result(position, as_one_cell_each(values))

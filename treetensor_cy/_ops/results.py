@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from .._kernels.columns import link_constants
 from .._kernels.links import build_rows
 from .._leaves.protocol import PerOutput
 from .._walk import errors
@@ -31,7 +32,9 @@ def _combine(call: Call, results: list[Any], labels: set[int], several: bool = F
     if not several and all(x is None or isinstance(x, library.data_types) for x in computed):
         if call.is_traced:
             return call.structure.build(results, library.tree)
-        return build_rows(call.structure, results, labels, library.tree)
+        tree = build_rows(call.structure, results, labels, library.tree)
+        link_constants(call, results, tree)
+        return tree
     if several or any(_is_outputs(result, library.data_types) for result in computed):
         trees = [_combine(call, leaves, labels) for leaves in _by_output(call, results, labels)]
         return _like_outputs(computed[0] if computed else (), trees)

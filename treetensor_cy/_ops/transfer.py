@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from .._kernels import staging
+from .._leaves.dense import as_bytes
 
 MAX_STAGED_BYTES = 1 << 16
 MIN_STAGED_LEAVES = 3
@@ -25,11 +26,6 @@ def by_dtype(tensors: Sequence[torch.Tensor], positions: Sequence[int]) -> list[
 def _host_buffer(size: int) -> torch.Tensor:
     # torch's pinned allocator does not hand a block out again while a copy from it is in flight.
     return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=torch.cuda.is_available())
-
-
-def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    """A contiguous tensor's memory. `view` alone minds the stride of a dimension of length 1."""
-    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
 def upload(
@@ -76,7 +72,7 @@ def download(tensors: list[torch.Tensor]) -> dict[int, torch.Tensor]:
         return {}
     groups = by_dtype(tensors, positions)
     flats = [torch._utils._flatten_dense_tensors([tensors[i] for i in group]) for group in groups]
-    host = torch.cat([_as_bytes(flat) for flat in flats]).cpu()
+    host = torch.cat([as_bytes(flat) for flat in flats]).cpu()
     order = [position for group in groups for position in group]
     layout = staging.layout_of([tensors[position] for position in order])
     return dict(zip(order, staging.split_bytes(host.numpy(), layout)))

@@ -58,7 +58,7 @@ class _Encoder:
         return {"kind": "tensor", "name": name, **flags}
 
 
-def _to_json(node: Any, encode_leaf: Callable[[int, errors.Path], Any], path: errors.Path) -> Any:
+def to_json(node: Any, encode_leaf: Callable[[int, errors.Path], Any], path: errors.Path) -> Any:
     if type(node) is int:
         return encode_leaf(node, path)
     cls, parts, _ = node
@@ -67,7 +67,7 @@ def _to_json(node: Any, encode_leaf: Callable[[int, errors.Path], Any], path: er
         where = errors.format_path(path)
         raise TypeError(f"cannot store the {cls.__name__} at {where}; use torch.save")
     pairs = parts.items() if isinstance(parts, dict) else enumerate(parts)
-    children = [_to_json(part, encode_leaf, (*path, key)) for key, part in pairs]
+    children = [to_json(part, encode_leaf, (*path, key)) for key, part in pairs]
     if issubclass(cls, Node):
         return {"kind": "mapping", "keys": list(parts), "children": children}
     if is_namedtuple(cls):
@@ -94,7 +94,7 @@ def encode(
                 raise
         return encoded[number]
 
-    root = _to_json(skeleton.describe(structure, numbers), encode_leaf, ())
+    root = to_json(skeleton.describe(structure, numbers), encode_leaf, ())
     version = max([1, *(kind_of(leaf).file_version for leaf in unique)])
     return encoder.tensors, json.dumps({"version": version, "tree": root}, separators=(",", ":"))
 

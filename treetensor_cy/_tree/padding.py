@@ -12,20 +12,9 @@ from .._walk import errors, paths, walk
 from .._walk.containers import TENSOR
 
 
-def _by_path(tree: Any, values: Any, prefix: errors.Path = ()) -> dict[errors.Path, Any]:
-    """From a number, or a nested dict of them whose keys may be paths."""
-    if not walk.is_tree(values):
-        paths.get(tree, prefix)
-        return {prefix: values}
-    found: dict[errors.Path, Any] = {}
-    for key, value in values.items():
-        found.update(_by_path(tree, value, (*prefix, *paths.as_path(key))))
-    return found
-
-
 def pad_tree(tree: Any, family: type, value: Any, side: str, multiple_of: int) -> tuple[Any, Any]:
     leaves, structure = walk.flatten(tree)
-    values = _by_path(tree, value)
+    values = paths.flat_options(tree, value)
     masks: list[Any] = [None] * len(leaves)
     shares_some = any(isinstance(leaf, torch.Tensor) for leaf in leaves)
     for position, leaf in enumerate(leaves):

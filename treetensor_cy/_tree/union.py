@@ -52,7 +52,7 @@ def _stack_leaf(
     if not given:
         return None
     if any(isinstance(values[k], Column) for k in given):
-        return _stack_columns(samples, values, path)
+        return _stack_columns(samples, values, path, bool(paths.named_by(ragged)))
     name = errors.format_path(path)
     blank: Any = None
     example = next(
@@ -76,7 +76,9 @@ def _stack_leaf(
     return stack(rows, ragged=[name] if is_named else ragged is True)[name]
 
 
-def _stack_columns(samples: list[Any], values: list[Any], path: errors.Path) -> Column:
+def _stack_columns(
+    samples: list[Any], values: list[Any], path: errors.Path, has_ragged: bool
+) -> Column:
     """As in `stack`, arrays and lists with an item for each row keep their dimensions."""
     cells = [
         paths.find(sample, path)[0] if x is not None else x for sample, x in zip(samples, values)
@@ -86,7 +88,8 @@ def _stack_columns(samples: list[Any], values: list[Any], path: errors.Path) -> 
     keep_dims = not shapes and all(
         cell is None
         or isinstance(cell, np.ndarray)
-        or are_rows(shape[:1], data_shapes(walk.leaves_of(sample)))
+        or not has_ragged
+        and are_rows(shape[:1], data_shapes(walk.leaves_of(sample)))
         for sample, cell in zip(samples, cells)
     )
     if not keep_dims:

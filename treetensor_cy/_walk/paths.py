@@ -197,6 +197,17 @@ def replace(tree: Any, path: Path, value: Any) -> None:
         commit()
 
 
+def flat_options(tree: Any, options: Any, prefix: Path = ()) -> dict[Path, Any]:
+    """By path, from one value or a nested dict whose keys may be paths. All must be in `tree`."""
+    if not walk.is_tree(options):
+        get(tree, prefix)
+        return {prefix: options}
+    found: dict[Path, Any] = {}
+    for key, value in options.items():
+        found.update(flat_options(tree, value, (*prefix, *as_path(key))))
+    return found
+
+
 def under_any(tree: Any, keys: Iterable[Any]) -> Callable[[Path], bool]:
     """A test for paths at or below one of `keys`, which must all exist."""
     chosen = {as_path(key) for key in keys}

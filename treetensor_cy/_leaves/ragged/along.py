@@ -67,6 +67,15 @@ def _select_by_name(call: RaggedCall) -> Any:
     return _select(call.like, index) if _is_integer(index) else NotImplemented
 
 
+def _narrow(call: RaggedCall) -> Any:
+    start, length = call.site.argument(2, ["start"]), call.site.argument(3, ["length"])
+    if not _is_integer(start) or not _is_integer(length) or length < 0:
+        return NotImplemented
+    view = slice_items(slice_items(call.like, slice(start, None)), slice(length))
+    is_inside = abs(start) <= call.like._layout.lengths.min()
+    return view if is_inside and (view._layout.lengths == length).all() else NotImplemented
+
+
 def _roll(call: RaggedCall) -> Any:
     layout, shift = call.like._layout, _single(call.site.argument(1, ["shifts"]))
     if not _is_integer(shift):
@@ -108,7 +117,7 @@ def _cumsum(call: RaggedCall) -> Any:
 
 def _mean(call: RaggedCall) -> Any:
     like = call.like
-    if like.dtype not in (torch.float32, torch.float64) or "dtype" in call.kwargs:
+    if like._buffer.dtype not in (torch.float32, torch.float64) or "dtype" in call.kwargs:
         return NotImplemented
     call.target = torch.sum
     sums = _in_buckets(call, 0)
@@ -153,11 +162,12 @@ def _in_buckets(call: RaggedCall, padding: Any, layout: RaggedLayout | None = No
 
 
 def _of_exponentials(call: RaggedCall) -> Any:
-    return _in_buckets(call, -math.inf) if call.like.dtype.is_floating_point else NotImplemented
+    return _in_buckets(call, -math.inf) if call.like._buffer.is_floating_point() else NotImplemented
 
 
 _WAYS: dict[str, Callable[[RaggedCall], Any]] = {
     "select": _select_by_name,
+    "narrow": _narrow,
     "roll": _roll,
     "flip": _flip,
     "gather": _gather,

@@ -39,7 +39,7 @@ class RaggedLayout:
         if self.rank == 0:
             return np.ones(self.count, bool)
         kind = np.int16 if width < 2**15 else np.int64  # narrow numbers compare sooner
-        places = np.arange(width - 1, -1, -1, kind) if on_left else np.arange(width, dtype=kind)
+        places = np.arange(width, dtype=kind)[:: -1 if on_left else 1].copy()
         mask = places < self.sizes[:, :1].astype(kind)
         for dim in range(1, self.rank):
             inside = np.arange(self.padded[1 + dim]) < self.sizes[:, dim, None]

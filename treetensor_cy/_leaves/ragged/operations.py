@@ -150,6 +150,11 @@ def _class_loss(call: RaggedCall, rule: Loss) -> Any:
                 "every length equals the number of classes, so either dimension could hold them; "
                 "pass scores.concat and targets.concat"
             )
+    elif scores._layout.rank == 1 and scores.ndim == targets.ndim == 3:
+        raise RuntimeError(
+            "with probabilities as targets, either dimension could hold the classes; "
+            "pass scores.concat and targets.concat"
+        )
     else:
         has_classes = targets.ndim == scores.ndim  # probabilities
         targets = _classes_last(targets) if has_classes else targets
@@ -271,7 +276,7 @@ def _by_groups(call: RaggedCall, independent: int) -> Any:
 
     dims = call.rule.dims(call.site) if isinstance(call.rule, Along) else []
     dims = _dims_indexed_away(call) if call.declaration.action == Action.INDEX else dims
-    covers_ragged = set(range(1, call.rank + 1)) <= set(dims)
+    covers_ragged = set(range(1, call.rank + 1)) <= set(dims) and call.name != "flatten"
 
     def join(outputs: list[torch.Tensor]) -> Any:
         if sum(map(len, outputs)) != len(like):  # an operand has broadcast a group
@@ -292,6 +297,7 @@ def _across_items(call: RaggedCall) -> Any:
     """What involves the batch dimension: a reduction of everything ragged, or a move of items."""
     rule, like = call.rule, call.like
     dims = rule.dims(call.site) if isinstance(rule, Along) else []
+    dims = list(range(min(dims), max(dims) + 1)) if call.name == "flatten" else dims
     covers_rows = set(range(call.rank + 1)) <= set(dims) and call.place == 0
     joins_rows = call.name == "flatten" or (isinstance(rule, Along) and rule.pools(call.site))
     if covers_rows and joins_rows and len(call.batches) == 1:

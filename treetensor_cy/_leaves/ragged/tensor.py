@@ -19,7 +19,7 @@ from ..._walk.containers import as_dataclass
 from ..._walk.node import Node
 from ..._walk.stored_names import stored_as
 from ..convert import copy_array, to_leaf
-from .along import index_items, slice_items
+from .along import index_items
 from .batch import RaggedBatch
 from .layout import RaggedLayout, from_mask, join_items, with_lengths
 from .operations import apply
@@ -215,7 +215,8 @@ class NestedTensor(_Members):
         if not isinstance(index, tuple) and index is not Ellipsis:
             return self._take(self._numbers_at(index), isinstance(index, slice))
         is_simple = type(index) is tuple and {*map(type, index)} == {slice}
-        first, *rest = index if is_simple else parts_of(index, self.ndim) or [EVERYTHING]
+        parts: Any = index if is_simple else parts_of(index, self.ndim)
+        first, *rest = parts or [EVERYTHING]
         if bool in map(type, (first, *rest)):
             raise IndexError("a ragged batch takes no True or False as an index")
         if getattr(first, "ndim", 0) and any(getattr(part, "ndim", 0) for part in rest):
@@ -249,11 +250,7 @@ class NestedTensor(_Members):
             return (self._rows()[rows], *features), value
         first, *rest = parts_of(index, self.ndim) or [EVERYTHING]
         if not all(map(is_everything, rest)):
-            is_run = isinstance(rest[0], slice) and rest[0].step in (None, 1)
-            if not is_run or self._layout.rank != 1 or not all(map(is_everything, rest[1:])):
-                raise IndexError("a ragged batch is written by whole items, or a slice of each")
-            view: Any = slice_items(self, rest[0])
-            return view._rows_to_write(first, value)
+            return self._elements_to_write(index, value)
         numbers = self._numbers_at(first)
         chosen = self._view_of(numbers.reshape(-1) if numbers.ndim == 0 else numbers)
         if isinstance(value, (int, float, complex, np.number)) or getattr(value, "ndim", 1) == 0:
@@ -270,6 +267,18 @@ class NestedTensor(_Members):
             raise RuntimeError(f"ragged items keep their shapes, here {wanted!s:.200}")
         rows = self._on_device(chosen._layout.rows_from(self._item_starts[numbers]))
         return rows, given.concat.reshape(-1, *self._tail) if given is not None and len(rows) else 0
+
+    def _elements_to_write(self, index: Any, value: Any) -> tuple[Any, Any]:
+        """For a part of each item. The index is run on the numbers of the buffer's elements."""
+        shape = self._buffer.shape
+        numbers = torch.arange(shape.numel(), device=self.device).view(shape)
+        chosen = self._like(numbers, None, self._starts)[index]
+        if isinstance(chosen, NestedTensor):
+            value = value if isinstance(value, (int, float, complex)) else to_leaf(value)
+            if getattr(value, "ndim", 0):
+                value = torch.empty_like(chosen, dtype=value.dtype).copy_(value).concat  # type: ignore[call-overload]
+            chosen = chosen.concat
+        return torch.unravel_index(chosen, shape), value
 
     def __setitem__(self, index: Any, value: Any) -> None:
         rows, values = self._rows_to_write(index, value)

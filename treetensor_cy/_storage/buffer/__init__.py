@@ -1,0 +1,1 @@
+"""`Buffer`: rows of a fixed layout, stored as records."""
