@@ -90,3 +90,8 @@ def test_a_worker_without_shared_memory_raises(wrap, ragged):
     options = {"num_workers": 1, "worker_init_fn": forbid_large_files, "timeout": 20}
     with pytest.raises(RuntimeError, match="too large"):
         next(iter(DataLoader(samples, 2, collate_fn=collate, **options)))
+
+
+def test_a_loader_that_makes_no_batches_keeps_a_columns_dimensions():
+    tree = ttorch.Tensor({"x": torch.ones(2, 1), "name": [["a"], ["b"]]})
+    assert next(iter(DataLoader([tree], None))).name.shape == (2, 1)

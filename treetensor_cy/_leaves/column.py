@@ -19,6 +19,14 @@ def as_cells(values: Iterable[Any]) -> np.ndarray:
     return np.fromiter(values, dtype=object)
 
 
+def _stacked_if_columns(values: np.ndarray) -> np.ndarray:
+    """So that `Column(iter(column))` has its shape. A DataLoader rebuilds any sequence that way."""
+    are_columns = len(values) > 0 and all(type(value) is Column for value in values)
+    if not are_columns or len({value.shape for value in values}) > 1:
+        return values
+    return np.stack([value.to_array() for value in values])
+
+
 def same_value(left: Any, right: Any) -> bool:
     """Whether one constant or Column can stand for the other without losing anything."""
     if left is right:
@@ -58,7 +66,7 @@ class Column(cells.ColumnBase, Sequence):
             flat = values.flat if values.dtype.kind in "mMV" else values.ravel().tolist()
             cells.take_over(self, as_cells(flat).reshape(values.shape))
         else:
-            cells.take_over(self, as_cells(values))
+            cells.take_over(self, _stacked_if_columns(as_cells(values)))
 
     @property
     def shape(self) -> torch.Size:

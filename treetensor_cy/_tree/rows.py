@@ -7,7 +7,7 @@ from typing import Any
 
 
 class Rows(Sequence[Any]):
-    """Some rows of a tree or a Buffer. `collate` gathers them at once; any other sees a sequence."""
+    """Of a tree or a Buffer. Our `collate` gathers them at once; any other sees a sequence."""
 
     def __init__(self, source: Any, indices: list[int]) -> None:
         self.source, self.indices = source, indices
