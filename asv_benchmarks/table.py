@@ -15,7 +15,18 @@ from .benchmarks.case import OURS, PEERS
 from .benchmarks.cases import CASES
 from .timing import is_slower, measure, ratio_of, time_together
 
-GROUPS = ("everyday", "wide", "large", "ragged", "buffer", "toolkit", "basics", "examples", "files")
+GROUPS = (
+    "everyday",
+    "wide",
+    "large",
+    "ragged",
+    "buffer",
+    "schema",
+    "toolkit",
+    "basics",
+    "examples",
+    "files",
+)
 
 
 def print_header(title, peers=PEERS):

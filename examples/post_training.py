@@ -14,6 +14,18 @@ VOCABULARY, PAD, END = 12, 0, 1
 GROUP, MAX_ANSWER = 4, 5
 
 
+class Problems(ttorch.Schema):
+    chat: ttorch.Column
+    prompt: ttorch.NestedTensor
+    wanted: torch.Tensor
+
+
+class Rollouts(Problems):
+    answer: ttorch.NestedTensor
+    reward: torch.Tensor
+    advantage: torch.Tensor
+
+
 class Model(nn.Module):
     """It sees the current token, and the mean of all so far."""
 
@@ -48,15 +60,12 @@ def generate(model, prompts):
 
 
 def roll_out(model, rows):
-    batch = ttorch.collate(rows, ragged=["prompt"]).repeat_interleave(GROUP, dim=0)
-    workers = batch.chunk(2)
-    for part in workers:
-        part.answer = generate(model, part.prompt)
-    batch = ttorch.cat(workers)
-    batch.reward = (batch.answer == batch.wanted[:, None]).float().mean(1)
-    by_group = batch.reward.view(-1, GROUP)
-    batch.advantage = (by_group - by_group.mean(1, keepdim=True)).flatten()
-    return batch
+    problems = ttorch.collate(rows, schema=Problems).repeat_interleave(GROUP, dim=0)
+    answer = torch.cat([generate(model, part.prompt) for part in problems.chunk(2)])
+    reward = (answer == problems.wanted[:, None]).float().mean(1)
+    by_group = reward.view(-1, GROUP)
+    advantage = (by_group - by_group.mean(1, keepdim=True)).flatten()
+    return Rollouts(**problems, answer=answer, reward=reward, advantage=advantage)
 
 
 def loss_of(model, batch):

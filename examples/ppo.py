@@ -14,6 +14,21 @@ import treetensor_cy as ttorch
 ENVS, STEPS, DISCOUNT, SMOOTHING = 8, 128, 0.99, 0.95
 
 
+class Obs(ttorch.Schema):
+    cart: torch.Tensor
+    pole: torch.Tensor
+
+
+class Step(ttorch.Schema):
+    obs: Obs
+    action: torch.Tensor
+    log_prob: torch.Tensor
+    value: torch.Tensor
+    reward: torch.Tensor
+    alive: torch.Tensor
+    advantage: torch.Tensor | None = None
+
+
 def make_env():
     pair = gym.spaces.Box(-np.inf, np.inf, (2,))
     return gym.wrappers.TransformObservation(
@@ -35,7 +50,7 @@ class Agent(nn.Module):
         self.actor, self.critic = network(2), network(1)
 
     def forward(self, obs):
-        features = torch.cat([obs.cart, obs.pole], -1)
+        features = obs.cat_leaves(batch_dims=obs.cart.ndim - 1)
         return Categorical(logits=self.actor(features)), self.critic(features).squeeze(-1) * 10
 
 
@@ -49,12 +64,14 @@ def collect(envs, agent, obs, scores):
         next_obs, reward, fell, timed_out, info = envs.step(action.numpy())
         reward = reward.astype(np.float32)
         for env in np.flatnonzero(timed_out & ~fell):
-            reward[env] += DISCOUNT * agent(ttorch.Tensor(info["final_obs"][env]))[1]
+            reward[env] += DISCOUNT * agent(Obs.from_dict(info["final_obs"][env]))[1]
         if "final_info" in info:
             scores += info["final_info"]["episode"]["r"][fell | timed_out].tolist()
-        step = {"obs": obs, "action": action, "log_prob": policy.log_prob(action), "value": value}
-        steps.append({**step, "reward": reward, "alive": ~(fell | timed_out)})
-        obs = ttorch.Tensor(next_obs)
+        log_prob, alive = policy.log_prob(action), ~(fell | timed_out)
+        steps.append(
+            Step(obs=obs, action=action, log_prob=log_prob, value=value, reward=reward, alive=alive)
+        )
+        obs = Obs.from_dict(next_obs)
 
     rollout = ttorch.stack(steps)
     rollout.advantage = torch.zeros_like(rollout.value)
@@ -92,7 +109,7 @@ def main():
     )
     agent, scores = Agent(), []
     optimizer = torch.optim.Adam(agent.parameters(), 1e-3)
-    obs = ttorch.Tensor(envs.reset(seed=0)[0])
+    obs = Obs.from_dict(envs.reset(seed=0)[0])
     with trange(options.updates, unit="update") as progress:
         for _ in progress:
             rollout, obs = collect(envs, agent, obs, scores)

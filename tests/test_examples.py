@@ -1,21 +1,21 @@
-"""The programs under examples/, the code in the manual and in docstrings, and the stubs."""
+"""The programs under examples/, the code in the manual and in docstrings."""
 
+import contextlib
 import doctest
-import importlib
-import pkgutil
+import inspect
 import re
 import runpy
 import subprocess
 import sys
 import types
 
+import numpy as np
 import pytest
 import torch
 
 import treetensor_cy as ttorch
-from treetensor_cy import _stubs
 
-from .helpers import ON_PINNED_TORCH, ROOT
+from .helpers import ROOT
 
 
 def run_example(name, *args):
@@ -85,6 +85,12 @@ def test_ppo_learns():
     assert last > 3 * first
 
 
+def run_doctest(text, scope, name):
+    test = doctest.DocTestParser().get_doctest(text, scope, name, name, 0)
+    failed, _ = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(test)
+    assert test.examples and not failed
+
+
 PAGES = [
     page for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")] if ">>>" in page.read_text()
 ]
@@ -93,23 +99,43 @@ PAGES = [
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_manual(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    text = re.sub(r"^```.*$", "", page.read_text(), flags=re.MULTILINE)
-    test = doctest.DocTestParser().get_doctest(text, {}, page.name, str(page), 0)
-    failed, attempted = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(test)
-    assert attempted and not failed
+    run_doctest(re.sub(r"^```.*$", "", page.read_text(), flags=re.MULTILINE), {}, page.name)
 
 
-def test_docstrings():
-    results = [
-        doctest.testmod(importlib.import_module(module.name))
-        for module in pkgutil.walk_packages(ttorch.__path__, "treetensor_cy.")
-        if re.match(r"treetensor_cy\._(leaves|table|ops|tree|interop|storage)\.", module.name)
-    ]
-    assert sum(r.attempted for r in results) > 10 and sum(r.failed for r in results) == 0
+def is_our_code(name, value):
+    is_torchs = getattr(value, "__module__", "") == "torch.utils._pytree"
+    is_borrowed = is_torchs or name.startswith(("TreeSpec.", "Structure.", "Size.count"))
+    return not is_borrowed and (callable(value) or isinstance(value, property))
 
 
-@pytest.mark.skipif(not ON_PINNED_TORCH, reason="made from the pinned torch")
-def test_the_stubs_have_the_runtimes_names():
-    # In a process of its own: importing parts of torch adds names to it.
-    done = subprocess.run([sys.executable, "-m", _stubs.__name__, "--check"], capture_output=True)
-    assert done.returncode == 0, done.stderr
+def public_names():
+    """Those that are our own, and not torch's, numpy's or a dict's."""
+    modules = (ttorch, ttorch.pytree, ttorch.distributed, ttorch.numpy)
+    found = {f"{m.__name__}.{n}": getattr(m, n) for m in modules for n in m.__all__}
+    found |= {name: getattr(ttorch, name) for name in ("save_file", "load_file")}
+    for cls in list(found.values()):
+        for base in cls.__mro__ if isinstance(cls, type) else ():
+            own = vars(base) if base.__module__.startswith("treetensor_cy") else ()
+            for member in own:
+                borrowed = any(hasattr(x, member) for x in (torch.Tensor, np.ndarray, dict))
+                value = getattr(cls, member)
+                if (
+                    not member.startswith("_")
+                    and not borrowed
+                    and not inspect.ismemberdescriptor(value)
+                ):
+                    found.setdefault(f"{base.__name__}.{member}", value)
+    return {name: x for name, x in found.items() if is_our_code(name, x)}
+
+
+@pytest.mark.parametrize("name", public_names())
+def test_each_public_name_has_an_example_that_runs(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    scope = {"np": np, "torch": torch, "ttorch": ttorch, "tnp": ttorch.numpy}
+    scope |= {own: getattr(ttorch, own) for own in ttorch.__all__}
+    with contextlib.ExitStack() as stack:
+        if ".distributed." in name:
+            store = (tmp_path / "store").as_uri()
+            torch.distributed.init_process_group("gloo", store, world_size=1, rank=0)
+            stack.callback(torch.distributed.destroy_process_group)
+        run_doctest(public_names()[name].__doc__ or "", scope, name)

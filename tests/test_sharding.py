@@ -22,6 +22,15 @@ class Step(ttorch.Tensor):
         super().__init__(fields)
 
 
+class Declared(ttorch.Schema):
+    obs: ttorch.Tensor
+    state: tuple
+    name: ttorch.Column
+
+    def __init__(self, fields, /):
+        super().__init__(**fields)
+
+
 class Block(nn.Module):
     def __init__(self, container):
         super().__init__()
@@ -29,8 +38,8 @@ class Block(nn.Module):
 
     def forward(self, batch):
         assert type(batch) is self.container and list(batch["name"]) == ["a", "b"]
-        hidden = self.layer(batch["obs"]["x"] + batch["items"][0]).tanh()
-        return self.container({"obs": {"x": hidden}, "items": (hidden * 2,), "name": batch["name"]})
+        hidden = self.layer(batch["obs"]["x"] + batch["state"][0]).tanh()
+        return self.container({"obs": {"x": hidden}, "state": (hidden * 2,), "name": batch["name"]})
 
 
 def losses_of(model, new_input, read=lambda out: out["obs"]["x"]):
@@ -51,10 +60,10 @@ def assert_trains_like_dicts(rank, shard):
         model = shard(nn.Sequential(Block(container), Block(container)))
         x = torch.full((2, 4), 1.0 + rank)
         return losses_of(
-            model, lambda: container({"obs": {"x": x}, "items": (x,), "name": [*"ab"]})
+            model, lambda: container({"obs": {"x": x}, "state": (x,), "name": [*"ab"]})
         )
 
-    assert train(ttorch.Tensor) == train(Step) == train(dict)
+    assert train(ttorch.Tensor) == train(Step) == train(Declared) == train(dict)
 
 
 def fully_shard(model, **options):

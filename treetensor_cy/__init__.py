@@ -25,6 +25,7 @@ from ._table.registry import TorchFuncRegistry
 from ._tree.handlers import dict_apply, recursive_dict_list_tuple_apply, tensor_to_str, to_device
 from ._tree.namespace import as_tensor, from_numpy, is_tensor, tensor, vmap
 from ._tree.namespace import mirror as _mirror
+from ._tree.schema.schema import Schema
 from ._tree.tensor import Tensor, tree_functions
 from ._tree.traits import TensorInfo, as_raw, as_raw_mut, common_dtype, info
 from ._tree.union import stack_union
@@ -39,6 +40,7 @@ __all__ = [
     "NestedTensor",
     "NestedTensorFuncWrapper",
     "Object",
+    "Schema",
     "Size",
     "Tensor",
     "TensorInfo",

@@ -6,7 +6,7 @@ all raise instead of hanging or mixing fields. Small leaves then travel in one b
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -20,6 +20,8 @@ from ._walk import walk
 
 __all__ = ["all_gather", "all_reduce", "broadcast", "recv", "scatter", "send"]
 
+_T = TypeVar("_T")
+
 
 def _bytes(buffer: torch.Tensor) -> torch.Tensor:
     """Backends move every dtype as bytes, though they do not know them all."""
@@ -31,10 +33,13 @@ def _is_outside(group: Any) -> bool:
 
 
 @torch.no_grad()
-def all_reduce(tree: Any, op: Any = dist.ReduceOp.SUM, group: Any = None) -> Any:
+def all_reduce(tree: _T, op: Any = dist.ReduceOp.SUM, group: Any = None) -> _T:
     """Reduce each leaf across the ranks, in place. Returns the tree.
 
     In a plain dict, numbers are replaced by the reduced numbers.
+
+    >>> ttorch.distributed.all_reduce({"loss": 0.5})  # on one rank
+    {'loss': 0.5}
     """
     if isinstance(tree, torch.Tensor):
         return dist.all_reduce(tree, op, group)
@@ -48,8 +53,12 @@ def all_reduce(tree: Any, op: Any = dist.ReduceOp.SUM, group: Any = None) -> Any
 
 
 @torch.no_grad()
-def broadcast(tree: Any, src: int = 0, group: Any = None) -> Any:
-    """Overwrite each rank's tree with that of rank `src`, strings too. Returns the tree."""
+def broadcast(tree: _T, src: int = 0, group: Any = None) -> _T:
+    """Overwrite each rank's tree with that of rank `src`, strings too. Returns the tree.
+
+    >>> ttorch.distributed.broadcast({"name": "run"}, src=0)
+    {'name': 'run'}
+    """
     if isinstance(tree, torch.Tensor):
         return dist.broadcast(tree, src, group)
     if _is_outside(group):
@@ -77,6 +86,9 @@ def all_gather(tree_list: Any, tree: Any = None, group: Any = None) -> Any:
     """Every rank's tree, in a list: `all_gather(tree)`. Ranks may have different numbers of rows.
 
     As in torch, `all_gather(tree_list, tree)` fills the given list.
+
+    >>> [tree.x for tree in ttorch.distributed.all_gather({"x": [1]})]  # on one rank
+    [tensor([1])]
     """
     if isinstance(tree, torch.Tensor):
         return dist.all_gather(tree_list, tree, group)
@@ -99,7 +111,11 @@ def all_gather(tree_list: Any, tree: Any = None, group: Any = None) -> Any:
 def scatter(
     tree: Any, scatter_list: list[Any] | None = None, src: int = 0, group: Any = None
 ) -> Any:
-    """Overwrite each rank's tree with its own of rank `src`'s `scatter_list`. Returns the tree."""
+    """Overwrite each rank's tree with its own of rank `src`'s `scatter_list`. Returns the tree.
+
+    >>> ttorch.distributed.scatter(Tensor({"x": 0}), [Tensor({"x": 5})], src=0).x
+    tensor(5)
+    """
     if isinstance(tree, torch.Tensor):
         return dist.scatter(tree, scatter_list, src, group)
     if _is_outside(group):
@@ -157,7 +173,10 @@ def _shake_hands(parcel: Parcel, peer: int | None, group: Any, tag: int, sends: 
 
 @torch.no_grad()
 def send(tree: Any, dst: int, group: Any = None, tag: int = 0) -> None:
-    """Send a tree to rank `dst`, waiting until it is in `recv`."""
+    """Send a tree to rank `dst`, waiting until it is in `recv`.
+
+    >>> ttorch.distributed.send(Tensor({"x": 5}), dst=1)  # doctest: +SKIP
+    """
     if isinstance(tree, torch.Tensor):
         return dist.send(tree, dst, group, tag)
     parcel = Parcel(tree, group, receives=False)
@@ -170,7 +189,10 @@ def send(tree: Any, dst: int, group: Any = None, tag: int = 0) -> None:
 
 @torch.no_grad()
 def recv(tree: Any, src: int | None = None, group: Any = None, tag: int = 0) -> Any:
-    """Overwrite a tree with the one that rank `src`, or any rank, sends. Returns the tree."""
+    """Overwrite a tree with the one that rank `src`, or any rank, sends. Returns the tree.
+
+    >>> ttorch.distributed.recv(Tensor({"x": 0}), src=0)  # doctest: +SKIP
+    """
     if isinstance(tree, torch.Tensor):
         return dist.recv(tree, src, group, tag)
     parcel = Parcel(tree, group, receives=True)

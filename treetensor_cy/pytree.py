@@ -45,21 +45,33 @@ KeyPath = tuple[Any, ...]
 
 
 def tree_unflatten(leaves: Iterable[Any], treespec: TreeSpec) -> Any:
-    """The inverse of `tree_flatten`."""
+    """The inverse of `tree_flatten`.
+
+    >>> ttorch.pytree.tree_unflatten([1, 2], ttorch.pytree.tree_structure({"a": (0, 0)}))
+    {'a': (1, 2)}
+    """
     if not isinstance(treespec, TreeSpec):
         raise TypeError(f"expected (leaves, treespec), got a {type(treespec).__name__} second")
     return treespec.unflatten(leaves)
 
 
 def tree_structure(tree: Any, is_leaf: IsLeaf = None) -> TreeSpec:
-    """The `TreeSpec` of `tree`."""
+    """The `TreeSpec` of `tree`.
+
+    >>> ttorch.pytree.tree_structure([1, {"a": 2}]).num_leaves
+    2
+    """
     return tree_flatten(tree, is_leaf)[1]
 
 
 def tree_map_only(
     type_or_types_or_pred: Any, /, func: Callable[[Any], Any], tree: Any, is_leaf: IsLeaf = None
 ) -> Any:
-    """`tree_map` on the leaves of some types, or that a predicate accepts."""
+    """`tree_map` on the leaves of some types, or that a predicate accepts.
+
+    >>> ttorch.pytree.tree_map_only(int, abs, [-1, "a"])
+    [1, 'a']
+    """
     wanted = type_or_types_or_pred
     if isinstance(wanted, (type, tuple, types.UnionType)):
         return tree_map(lambda x: func(x) if isinstance(x, wanted) else x, tree, is_leaf=is_leaf)
@@ -86,7 +98,12 @@ def _key_paths(spec: TreeSpec) -> list[KeyPath]:
 def tree_flatten_with_path(
     tree: Any, is_leaf: IsLeaf = None
 ) -> tuple[list[tuple[KeyPath, Any]], TreeSpec]:
-    """Like `tree_flatten`, with each leaf as `(path, leaf)`."""
+    """Like `tree_flatten`, with each leaf as `(path, leaf)`.
+
+    >>> [(path, leaf)], _ = ttorch.pytree.tree_flatten_with_path({"a": [7]})
+    >>> ttorch.pytree.keystr(path), leaf
+    ("['a'][0]", 7)
+    """
     leaves, spec = tree_flatten(tree, is_leaf)
     return list(zip(_key_paths(spec), leaves)), spec
 
@@ -94,13 +111,22 @@ def tree_flatten_with_path(
 def tree_map_with_path(
     func: Callable[..., Any], tree: Any, *rests: Any, is_leaf: IsLeaf = None
 ) -> Any:
-    """Like `tree_map`, with each leaf's path as the first argument."""
+    """Like `tree_map`, with each leaf's path as the first argument.
+
+    >>> ttorch.pytree.tree_map_with_path(lambda path, _: len(path), [0, [0]])
+    [1, [2]]
+    """
     leaves, spec = tree_flatten(tree, is_leaf)
     return spec.unflatten(map(func, _key_paths(spec), leaves, *map(spec.flatten_up_to, rests)))
 
 
 def tree_transpose(outer_treespec: TreeSpec, inner_treespec: TreeSpec, tree: Any) -> Any:
-    """Turn an outer tree of inner trees inside out: a list of dicts into a dict of lists."""
+    """Turn an outer tree of inner trees inside out: a list of dicts into a dict of lists.
+
+    >>> outer, inner = map(ttorch.pytree.tree_structure, ([0, 0], {"a": 0}))
+    >>> ttorch.pytree.tree_transpose(outer, inner, [{"a": 1}, {"a": 2}])
+    {'a': [1, 2]}
+    """
     rows = [inner_treespec.flatten_up_to(row) for row in outer_treespec.flatten_up_to(tree)]
     columns = ([row[i] for row in rows] for i in range(inner_treespec.num_leaves))
     return inner_treespec.unflatten(map(outer_treespec.unflatten, columns))
@@ -114,6 +140,11 @@ def register_pytree_node(
     """Make `cls` a node, here and inside a `Tensor`.
 
     `flatten_fn(obj)` returns `(children, context)`; `unflatten_fn(children, context)` undoes it.
+
+    >>> class Box(list): ...
+    >>> ttorch.pytree.register_pytree_node(Box, lambda x: (x, None), lambda x, _: Box(x))
+    >>> ttorch.pytree.tree_map(abs, Box([-1]))
+    [1]
     """
 
     def take(obj: Any) -> tuple[list[Any], Any]:
@@ -133,7 +164,13 @@ def register_pytree_node(
 
 
 def register_dataclass(cls: type, *, field_names: Sequence[str] | None = None) -> type:
-    """Make a dataclass a node. Fields left out of `field_names` are carried as context."""
+    """Make a dataclass a node. Fields left out of `field_names` are carried as context.
+
+    >>> import dataclasses
+    >>> Pair = dataclasses.make_dataclass("Pair", ["x", "y"])
+    >>> ttorch.pytree.tree_leaves(ttorch.pytree.register_dataclass(Pair)(1, 2))
+    [1, 2]
+    """
     if not (isinstance(cls, type) and dataclasses.is_dataclass(cls)):
         raise ValueError(f"{cls!r} is not a dataclass")
     every = [field.name for field in dataclasses.fields(cls)]

@@ -51,7 +51,7 @@ def read(result):
     if type(result) is tuple:
         for tree in result:
             tree.leaves()
-    elif type(result) is ttorch.Tensor:
+    elif isinstance(result, ttorch.Tensor):
         result.leaves()
     return result
 

@@ -1,6 +1,6 @@
 """The rows of the table: which workload runs on which tree."""
 
-from . import buffers, data, procedures, programs, ragged  # noqa: F401  (they register their cases)
+from . import buffers, data, procedures, programs, ragged, schemas  # noqa: F401  (they register their cases)
 from .case import CASES, case  # noqa: F401
 from .data import control, features, mlp, named, robot, tokens
 from .workloads import WORK

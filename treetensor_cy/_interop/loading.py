@@ -2,25 +2,37 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, overload
 
 import torch.utils.data
+from typing_extensions import TypeVar
 
 from .._tree.batches import batch_size
 from .._tree.rows import Rows
+from .._tree.schema.schema import Schema
+from .._tree.schema.stacking import Plan
 from .._tree.tensor import Tensor
 from .._tree.union import stack
 from .._walk import paths, walk
 from .._walk.containers import Fields, TensorLike
 from .._walk.errors import Path
+from .._walk.paths import Keys
 from .._walk.specs import tree_leaves
 
+_S = TypeVar("_S", bound=Schema)
+_T = TypeVar("_T", bound=Tensor, default=Tensor)
 
-class Dataset(torch.utils.data.Dataset):
-    """The rows of a tree, as a dataset. A batch of them is one gather."""
 
-    def __init__(self, tree: Any) -> None:
+class Dataset(torch.utils.data.Dataset[_T]):
+    """The rows of a tree, as a dataset. A batch of them is one gather.
+
+    >>> loader = torch.utils.data.DataLoader(Dataset({"x": [1, 2, 3]}), 2, collate_fn=collate)
+    >>> [batch.x for batch in loader]
+    [tensor([1, 2]), tensor([3])]
+    """
+
+    def __init__(self, tree: _T | Mapping[str, Any]) -> None:
         if not walk.is_tree(tree):
             raise TypeError(f"a Dataset needs a tree, got {type(tree).__name__}")
         self.tree = tree if isinstance(tree, Tensor) else Tensor(tree)
@@ -29,24 +41,42 @@ class Dataset(torch.utils.data.Dataset):
     def __len__(self) -> int:
         return batch_size(self.tree)
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: Any) -> _T:
         return Tensor._index(self.tree, index)
 
     def __getitems__(self, indices: Sequence[Any]) -> Rows:
         return Rows(self.tree, [int(index) for index in indices])
 
 
-def collate(samples: Sequence[Any], ragged: Any = False) -> Any:
+@overload
+def collate(samples: Sequence[Any], ragged: Keys = False, *, schema: type[_S]) -> _S: ...
+@overload
+def collate(samples: Sequence[_T], ragged: Keys = False) -> _T: ...
+@overload
+def collate(samples: Sequence[Mapping[str, Any]], ragged: Keys = False) -> Tensor: ...
+@overload
+def collate(samples: Sequence[Any], ragged: Keys = False) -> Any: ...
+def collate(samples: Sequence[Any], ragged: Keys = False, *, schema: Any = None) -> Any:
     """Stack dicts or trees into one tree: a `collate_fn` that stands in for `default_collate`.
 
     Arrays and numbers become tensors, Python's floats float64, and strings or lists of objects a
-    Column. Tuples are split into their fields. `ragged` is as for `stack`.
+    Column. Tuples are split into their fields. `ragged` is as for `stack`. With a `schema`, its
+    annotations decide each field's kind.
+
+    >>> batch = collate([{"ids": [1, 2], "src": "web"}, {"ids": [3], "src": "book"}], ["ids"])
+    >>> batch.ids.lengths, batch.src
+    (tensor([2, 1]), Column(['web', 'book']))
     """
     if isinstance(samples, Rows):
-        return samples.source[samples.indices]
+        batch = samples.source[samples.indices]
+        return batch if schema is None else schema.from_dict(batch)
     samples = list(samples)
     if not samples:
         raise ValueError("cannot collate no samples")
+    if schema is not None or isinstance(samples[0], Schema):
+        plan = Plan(samples[0], schema)
+        batch = plan.stack(collate, samples, ragged, plan.columns)
+        return batch if schema is None else schema.from_dict(Tensor.to_dict(batch))
     are_trees = {*map(type, samples)} == {dict} or all(map(walk.is_tree, samples))
     named = paths.named_by(ragged)
     if tuple in map(type, walk.leaves_of(samples[0])):

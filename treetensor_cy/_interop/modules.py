@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -11,6 +11,8 @@ from .._ops.ties import check_ties
 from .._tree.base import Tree
 from .._tree.tensor import Tensor
 from .._walk import errors, walk
+
+_M = TypeVar("_M", bound=torch.nn.Module)
 
 
 def from_module(module: torch.nn.Module, buffers: bool = False) -> Tensor:
@@ -52,7 +54,7 @@ def _check_fit(target: torch.Tensor, source: Any) -> None:
 
 
 @torch.no_grad()
-def to_module(tree: Any, module: torch.nn.Module) -> torch.nn.Module:
+def to_module(tree: Any, module: _M) -> _M:
     """Copy either kind of tree that `from_module` gives into the module, and return the module.
 
     Names, shapes and ties are checked before anything is written.

@@ -192,7 +192,6 @@ cdef class Codec:
         cdef Field* field = self.fields.data()
         cdef Source* source = self.sources.data()
         cdef char* data
-        cdef int64_t itemsize
         for _ in range(self.fields.size()):
             if not source.is_given:
                 pass
@@ -202,10 +201,8 @@ cdef class Codec:
             elif source.leaf.dtype == field.dtype:
                 copy_bytes(record + field.offset, source.leaf.data + row * source.step, field.size)
             else:
-                data, itemsize = source.leaf.data + row * source.step, field.unit
-                loops.cast(
-                    record + field.offset, field.dtype, data, source.leaf.dtype, field.size // itemsize
-                )
+                data, count = source.leaf.data + row * source.step, field.size // field.unit
+                loops.cast(record + field.offset, field.dtype, data, source.leaf.dtype, count)
             field += 1
             source += 1
 

@@ -53,7 +53,7 @@ cdef extern from "<atomic>":
 
 
 def draw_seed(generator):
-    """One number from torch's generator: drawing one for each row would take as long as the read."""
+    """One number from torch's generator: one for each row would take as long as the read."""
     cdef int64_t* seed
     if generator is not None and generator.device.type != "cpu":
         return torch.randint(2**62, (), generator=generator, device=generator.device).item()
@@ -319,7 +319,7 @@ cdef class Ring:
         return reading.tree()
 
     def read_all(self):
-        """Oldest first. Rows that arrive while it makes room are left out, or push older ones out."""
+        """Oldest first, and as many as there are when it starts to make room for them."""
         cdef int64_t count = self.length(), row, first
         cdef vector[int64_t] slots
         cdef Reading reading = self.codec.start_reading(1, &count, True)

@@ -66,13 +66,22 @@ cdef bint read_mode(Mode* mode) except -1:
 
 
 def fast_paths_available():
-    """Whether this torch allows the fast paths."""
+    """Whether this torch allows the fast paths.
+
+    >>> fast_paths_available() in (True, False)
+    True
+    """
     return access.table != NULL
 
 
 @contextlib.contextmanager
 def general_path():
-    """Call torch on each leaf, in every thread: the reference that the fast paths must match."""
+    """Call torch on each leaf, in every thread: the reference that the fast paths must match.
+
+    >>> with general_path():
+    ...     (Tensor({"x": 1}) + 1).x
+    tensor(2)
+    """
     global general_blocks
     general_blocks += 1
     try:

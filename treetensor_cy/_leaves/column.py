@@ -77,7 +77,11 @@ class Column(cells.ColumnBase, Sequence):
         return len(self._shape)
 
     def to_array(self) -> np.ndarray:
-        """A new numpy array of objects."""
+        """A new numpy array of objects.
+
+        >>> Column(["a", None]).to_array()
+        array(['a', None], dtype=object)
+        """
         return cells.read_cells(self, self._slots.array)
 
     def tolist(self) -> list[Any]:
@@ -163,7 +167,11 @@ class Column(cells.ColumnBase, Sequence):
         return not is_equal if isinstance(is_equal, bool) else ~is_equal
 
     def isin(self, values: Iterable[Any]) -> torch.Tensor:
-        """Which rows hold one of these values."""
+        """Which rows hold one of these values.
+
+        >>> Column(["a", "b", "c"]).isin({"a", "c"})
+        tensor([ True, False,  True])
+        """
         if isinstance(values, (str, bytes)):
             raise TypeError("isin needs a collection of values, not a single string")
         wanted = list(values)

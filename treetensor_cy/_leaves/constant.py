@@ -21,7 +21,6 @@ _V = TypeVar("_V")
 class Constant(PerBatch, Generic[_V]):
     """One value for a whole batch. Moves of rows and arithmetic leave it alone.
 
-    >>> import treetensor_cy as ttorch
     >>> batch = ttorch.Tensor({"y": [0, 1], "classes": Constant(["cat", "dog"])})
     >>> (batch[[1, 0, 1]] * 2).classes.value
     ['cat', 'dog']

@@ -24,7 +24,6 @@ from .results import assemble
 def leading(operand: Any) -> Leading:
     """Align a tensor or a tree with the first dimensions of each leaf, not the last.
 
-    >>> import treetensor_cy as ttorch
     >>> batch = ttorch.Tensor({"x": torch.ones(2, 3)})
     >>> (batch * leading(torch.tensor([0.0, 2.0]))).x
     tensor([[0., 0., 0.],

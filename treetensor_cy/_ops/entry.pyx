@@ -20,7 +20,9 @@ from cpython.type cimport PyType_Modified
 
 from treetensor_cy._kernels.converting cimport to_tensors
 from treetensor_cy._ops.executor cimport Executor
-from treetensor_cy._walk.node cimport open_node, skips_python_frames
+from treetensor_cy._walk.node cimport new_node, open_node, skips_python_frames
+
+import sys
 
 from treetensor_cy._walk.node import Node
 
@@ -153,9 +155,14 @@ cdef int set_item(tree, key, PyObject* value) except -1:
 
 
 cdef object construct(cls, PyObject** values, size_t count_and_flag, PyObject* names):
-    cdef Py_ssize_t count = PyVectorcall_NARGS(count_and_flag), k
+    cdef Py_ssize_t count = PyVectorcall_NARGS(count_and_flag)
     if count == 1 and names == NULL and type(<object>values[0]) is dict and skips_python_frames():
         return to_tensors(<object>values[0], cls, to_leaf, add_inner_dims)
+    return construct_in_python(cls, values, count, names)
+
+
+cdef object construct_in_python(cls, PyObject** values, Py_ssize_t count, PyObject* names):
+    cdef Py_ssize_t k
     args = [<object>values[k] for k in range(count)]
     named = enumerate(<tuple>names if names != NULL else ())
     return type_call(cls, *args, **{name: <object>values[count + k] for k, name in named})
@@ -169,6 +176,37 @@ def speed_up_construction(cls, convert_leaf, convert_inner_lists):
     global to_leaf, add_inner_dims
     to_leaf, add_inner_dims = convert_leaf, convert_inner_lists
     (<void**>&(<TypeSlots*><PyObject*>cls).tp_vectorcall)[0] = <void*>construct
+
+
+cdef object construct_declared(cls, PyObject** values, size_t count_and_flag, PyObject* names):
+    """Itself, if each value is already of its field's kind."""
+    cdef Py_ssize_t count = PyVectorcall_NARGS(count_and_flag), k, used = 0
+    cdef Py_ssize_t given = 0 if names == NULL else len(<tuple>names)
+    cdef dict children = {}
+    cdef tuple field
+    for field in <list>cls._ready_fields if count == 0 and skips_python_frames() else ():
+        name, kind, is_optional, is_none_by_default = field
+        for k in range(given):
+            if (<tuple>names)[k] is name:
+                value, used = <object>values[k], used + 1
+                break
+        else:
+            if not is_none_by_default:
+                break
+            value = None
+        if type(value) is not kind and not (value is None and is_optional):
+            break
+        children[name] = value
+    else:
+        if children and used == given:
+            return new_node(cls, children)
+    return construct_in_python(cls, values, count, names)
+
+
+def speed_up_fields(cls, list fields not None):
+    """For a Schema with no code of its own to run: each field's name, kind and two flags."""
+    cls._ready_fields = [(sys.intern(name), *facts) for name, *facts in fields]
+    (<void**>&(<TypeSlots*><PyObject*>cls).tp_vectorcall)[0] = <void*>construct_declared
 
 
 cdef bint are_generated(cls, str names) except -1:

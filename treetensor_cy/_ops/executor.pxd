@@ -15,7 +15,7 @@ cdef class Executor:
     cdef Kernel kernel
     cdef Binding binding
     cdef bint checks_pending, checks_labels, writes, builds_tree, keeps_shapes, returns_nothing
-    cdef bint moves_rows, moves_constants
+    cdef bint moves_rows, moves_constants, stacks
     cdef bint maps  # its second argument is what each leaf gets
 
     cdef int load(self) except -1

@@ -17,11 +17,11 @@ from treetensor_cy._kernels.pack cimport packed_tree
 from treetensor_cy._kernels.torch_state cimport Mode, read_mode
 from treetensor_cy._walk.call cimport bind_call, holds_tree, recycle
 from treetensor_cy._walk.node cimport open_node, pack_of
-from treetensor_cy._walk.tags cimport TENSOR, TREE, Rules, tag_of
+from treetensor_cy._walk.tags cimport DICT, TENSOR, TREE, Rules, tag_of
 
 from treetensor_cy._ops.procedure import check_lists_have_rows, first_argument_first
 from treetensor_cy._ops.procedures import PROCEDURES
-from treetensor_cy._walk import containers
+from treetensor_cy._walk import containers, errors
 
 
 cdef extern from "Python.h":
@@ -34,6 +34,7 @@ cdef extern from "Python.h":
 
 cdef Rules RULES = containers.TREE_RULES
 cdef type per_batch_type = containers.PerBatch
+cdef int MAX_DEPTH = errors.MAX_DEPTH
 cdef dict NO_KEYWORDS = {}
 
 
@@ -57,6 +58,7 @@ cdef class Executor:
         self.checks_labels = procedure.checks_labels(declaration.rows)
         self.builds_tree, self.keeps_shapes = procedure.builds_tree, declaration.rows.keeps_shapes
         self.returns_nothing, self.moves_rows = procedure.returns_nothing, declaration.rows.moves
+        self.stacks = op.name == "stack"
         self.moves_constants = procedure.moves_constants
         self.procedure = procedure
         return 0
@@ -109,6 +111,10 @@ cdef class Executor:
                 return override(*args, **(kwargs or {}))
         if not args:
             args, kwargs = first_argument_first(kwargs or {})
+        if self.stacks and args and type(args[0]) in (list, tuple) and args[0]:
+            schema = schema_that_stacks(args[0][0], self.family, 0)
+            if schema is not None:
+                return self.procedure.stack_by_schema(self, schema, args, kwargs or {})
         return self.variant_for(args, kwargs).execute(self.target, args, kwargs)
 
     cdef Executor variant_for(self, tuple args, dict kwargs):
@@ -226,6 +232,24 @@ cdef class Executor:
         if call.labels:
             link_constants(call, call.results, result)
         return result
+
+
+cdef object schema_that_stacks(sample, family, int depth):
+    """A Schema in this sample that declares a ragged field or a Column, or None."""
+    cdef int tag = tag_of(RULES, sample)
+    if tag == TREE and type(sample) is not family and type(sample)._is_declared:
+        if type(sample)._decides_stacking():
+            return type(sample)
+    if depth > MAX_DEPTH:
+        raise errors.too_deep()
+    if tag != DICT and (tag != TREE or pack_of(sample) is not None):
+        return None
+    for child in (open_node(sample) if tag == TREE else <dict>sample).values():
+        if tag_of(RULES, child) >= TREE:
+            schema = schema_that_stacks(child, family, depth + 1)
+            if schema is not None:
+                return schema
+    return None
 
 
 cdef bint any_per_batch(Call call) except -1:

@@ -15,6 +15,7 @@ from .._leaves.labels import as_one_cell_each, sample_shapes
 from .._leaves.ragged.layout import with_lengths
 from .._leaves.ragged.tensor import NestedTensor
 from .._leaves.rows import RowChange
+from .._table.operation import Args, Kwargs
 from .._table.rules import DIM_NAMES, Rule, Site
 from .._walk import errors, paths, walk
 from .._walk.call import Call
@@ -178,6 +179,17 @@ class Join(Procedure):
             _convert_samples(call)
         if ragged and (call.op.title != "stack" or call.irregular and call.pending_positions()):
             _join_ragged(call)
+
+    def stack_by_schema(self, executor: Any, schema: Any, args: Args, kwargs: Kwargs) -> Any:
+        """For samples with a Schema, which knows the kinds of its fields better than the data."""
+
+        def run(samples: Any, ragged: Any) -> Any:
+            options = {**kwargs, "ragged": ragged} if ragged else kwargs
+            return executor.run_builtin(executor.op.target, (samples, *args[1:]), options)
+
+        if Site(None, args, kwargs).argument(1, DIM_NAMES, 0) != 0 or "out" in kwargs:
+            return run(args[0], None)
+        return schema._stack(run, args[0], kwargs.get("ragged"))
 
     def move_labels(self, call: Call) -> None:
         if not _joins_trees(call):

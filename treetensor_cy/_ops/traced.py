@@ -24,6 +24,13 @@ def run(op: Operation, args: Args, kwargs: Kwargs) -> Any:
     override = op.override() if op.library.overrides else None
     if override is not None:
         return override(*args, **kwargs)
+    first = (
+        type(args[0][0])
+        if op.name == "stack" and args and type(args[0]) in (list, tuple) and args[0]
+        else None
+    )
+    if getattr(first, "_is_declared", False) and _decides_stacking(first):
+        return _stack_outside_graph(op, args, kwargs)
     return run_builtin(op, op.target, *((args, kwargs) if args else first_argument_first(kwargs)))
 
 
@@ -73,3 +80,13 @@ def _is_traceable(call: Call) -> bool:
 @torch._disable_dynamo
 def _run_outside_graph(op: Operation, target: Any, args: Args, kwargs: Kwargs) -> Any:
     return Executor(op).run_builtin(target, args, kwargs)
+
+
+@walk.constant_when_compiled
+def _decides_stacking(schema: Any) -> bool:
+    return schema._decides_stacking()
+
+
+@torch._disable_dynamo
+def _stack_outside_graph(op: Operation, args: Args, kwargs: Kwargs) -> Any:
+    return Executor(op).run(args, kwargs)

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from typing_extensions import TypeVar
 
 from .._tree.tensor import Tensor
 from .._walk import paths as tree_paths
@@ -26,6 +27,7 @@ except ModuleNotFoundError as error:
         "save_file and load_file need safetensors: pip install safetensors", name=error.name
     ) from error
 
+_T = TypeVar("_T", bound=Tensor, default=Tensor)
 # safetensors cannot read a header of 100 MB back.
 _MAX_DESCRIPTION_BYTES = 90_000_000
 _DAMAGE = (
@@ -57,7 +59,10 @@ class _NotTheFilesFault(Exception):
 
 
 def save_file(tree: Any, path: str | os.PathLike[str]) -> None:
-    """Write a tree as a safetensors file. The old file stays whole until the new one is."""
+    """Write a tree as a safetensors file. The old file stays whole until the new one is.
+
+    >>> ttorch.save_file({"x": [1, 2], "name": ["a", "b"]}, "batch.safetensors")
+    """
     if not walk.is_tree(tree):
         raise TypeError(f"save_file takes a tree and then a path, got {type(tree).__name__} first")
     tree = tree if isinstance(tree, Tensor) else Tensor(tree)
@@ -93,11 +98,17 @@ def load_file(
     device: Any = "cpu",
     paths: Iterable[Any] | None = None,
     mmap: bool = False,
-) -> Tensor:
+    *,
+    schema: type[_T] = Tensor,  # type: ignore[assignment]
+) -> _T:
     """Read a safetensors file, without running any code from it.
 
     `paths` chooses keys or paths, as `pick` does. With `mmap`, rows are read from disk as they
     are used, and writes stay in memory. Another tool's file gives a flat tree.
+
+    >>> ttorch.save_file({"x": 1, "y": 2}, "batch.safetensors")
+    >>> ttorch.load_file("batch.safetensors", paths=["y"]).to_dict()
+    {'y': tensor(2)}
     """
     device = torch.device(device)
     if mmap and device.type != "cpu":
@@ -137,4 +148,5 @@ def load_file(
             raise carried.args[0] from None
         except _DAMAGE as error:
             raise damaged(error) from error
-    return structure.build(leaves, Tensor)
+    tree = structure.build(leaves, Tensor)
+    return tree if schema is Tensor else schema._from_tree(tree)

@@ -12,7 +12,7 @@ from typing import Any
 from .._leaves.kinds import identity
 from .._tree.tensor import Tensor
 from .._tree.values import Object, Size
-from .._walk import containers, errors, walk
+from .._walk import containers, errors
 from .._walk.node import Node
 from .._walk.structure import Structure
 
@@ -63,7 +63,7 @@ def build(node: Any, leaves: Sequence[Any], depth: int = 0) -> Any:
     else:
         children = [build(part, leaves, depth + 1) for part in parts]
     if issubclass(cls, Node):
-        return walk.new_tree(cls, children)
+        return cls._with_children(children)  # type: ignore[attr-defined]
     answer = containers.classify_tree(cls)
     if not isinstance(answer, int):
         return answer.rebuild(cls, children, context)

@@ -33,6 +33,11 @@ class TorchFuncRegistry(MutableMapping[Function, Function]):
         """A decorator that registers the implementation of `torch_function`.
 
         Raises `ValueError` if it has one, unless `override` is set here or on the registry.
+
+        >>> _ = ttorch.tree_functions.implement(torch.median)(lambda tree: 0)
+        >>> Tensor({"x": [1, 2]}).median()
+        0
+        >>> del ttorch.tree_functions[torch.median]
         """
         if not callable(torch_function):
             raise TypeError(f"expected a torch function, got {torch_function!r}")

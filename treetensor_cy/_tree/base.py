@@ -5,7 +5,9 @@ from __future__ import annotations
 import copy
 import functools
 from collections.abc import Callable, ItemsView, Iterator, KeysView, MutableMapping, ValuesView
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar, overload
+
+from typing_extensions import Self, Unpack
 
 from .._ops.entry import EXECUTORS, get_item, speed_up_operators
 from .._walk import paths, walk
@@ -79,6 +81,7 @@ class Tree(Node):
     _rules: ClassVar[Any] = TREE_RULES
     # Leaves of exactly this type need no conversion.
     _ready: ClassVar[type | None] = None
+    _is_declared: ClassVar[bool] = False  # its class says which keys it has
     _holds_data: ClassVar[bool] = False  # tensors or arrays, rather than Python values
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -113,6 +116,25 @@ class Tree(Node):
         name = format_path(path)
         return walk.children(self._convert_beside({name: value}))[name]
 
+    def _adopt_below(self, path: Path, value: Any) -> Any:
+        """As `_adopt`, but by the node that will hold the value if that one has rules of its own."""
+        parent, depth = paths.find(self, path[:-1])
+        if not isinstance(parent, Tree):  # a tuple, say, which the nearest tree node holds
+            return Tree._adopt(self, path, value)
+        return (
+            parent._adopt(path[depth:], value)
+            if parent._is_declared
+            else Tree._adopt(self, path, value)
+        )
+
+    def _remove(self, key: str) -> Any:
+        return walk.children(self).pop(key)
+
+    @classmethod
+    def _with_children(cls, children: dict[str, Any]) -> Any:
+        """A node like one of this class, which may have other keys."""
+        return walk.new_tree(cls, children)
+
     def _convert_beside(self, value: Any) -> Any:
         return self._convert(value)
 
@@ -122,6 +144,10 @@ class Tree(Node):
     def _write(self, index: Any, value: Any) -> None:
         raise bad_key(index)
 
+    @overload
+    def __getitem__(self, key: str | tuple[str, Unpack[tuple[str | int, ...]]]) -> Any: ...
+    @overload
+    def __getitem__(self, key: object) -> Self: ...
     def __getitem__(self, key: Any) -> Any:
         if not walk.is_dynamo_compiling():
             return get_item(self, key)
@@ -134,10 +160,10 @@ class Tree(Node):
         if type(key) is int or not paths.is_path(key):
             return self._write(key, value)
         path = paths.as_path(key)
-        value = self._adopt(path, value)
         if len(path) == 1:
-            walk.children(self)[path[0]] = value
+            walk.children(self)[path[0]] = self._adopt(path, value)
         else:
+            value = self._adopt_below(path, value)
             paths.put(self, path, value, functools.partial(walk.new_tree, self._family()))
 
     def __delitem__(self, key: Any) -> None:
@@ -183,7 +209,7 @@ class Tree(Node):
         items = walk.children(self)
         if name not in items:
             raise AttributeError(f"no key {name!r} to delete; {paths.nearest_keys(name, items)}")
-        del items[name]
+        self._remove(name)
 
     def __dir__(self) -> list[str]:
         return sorted({*dir(type(self)), *(key for key in self if key.isidentifier())})
@@ -235,9 +261,15 @@ class Tree(Node):
         return paths.remove(self, paths.as_path(key))
 
     def popitem(self) -> tuple[str, Any]:
-        return walk.children(self).popitem()
+        """Remove and return the last key and its value."""
+        if len(self) == 0:
+            raise KeyError("popitem() of an empty tree")
+        key = next(reversed(self))
+        return key, self._remove(key)
 
     def clear(self) -> None:
+        if self._is_declared:
+            raise TypeError(f"{type(self).__name__} cannot lose its fields")
         walk.children(self).clear()
 
     def setdefault(self, key: Any, default: Any = None) -> Any:
@@ -250,41 +282,68 @@ class Tree(Node):
         """Merge nested keys. Nothing changes if any value is refused."""
         updates = {**dict(other.items() if walk.is_tree(other) else other), **more}
         walk.flatten(updates)  # refuses bad keys and cycles
-        adopted = {key: self._adopt((key,), value) for key, value in updates.items()}
-        paths.merge(self, adopted)
+        for items, key, value in list(self._plan_merge(self, updates, ())):
+            items[key] = value
+
+    def _plan_merge(self, node: Any, updates: Any, path: Path) -> Iterator[tuple[Any, str, Any]]:
+        items = walk.children(node)
+        for key, value in updates.items():
+            if walk.is_tree(value) and isinstance(items.get(key), Node):
+                yield from self._plan_merge(items[key], value, (*path, key))
+            else:
+                yield items, key, self._adopt_below((*path, key), value)
 
     def copy(self: _T) -> _T:
         """New nodes over the same leaves."""
         return copy_nodes(self)
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain nested dicts over the same leaves."""
+        """Plain nested dicts over the same leaves.
+
+        >>> Tensor({"a": 1, "b": {"c": 2}}).to_dict()
+        {'a': tensor(1), 'b': {'c': tensor(2)}}
+        """
         return copy_nodes(self, dict)
 
     json = to_dict
 
     def leaves(self) -> list[Any]:
-        """Every leaf in key order, constants and Columns included."""
+        """Every leaf in key order, constants and Columns included.
+
+        >>> Tensor({"a": 1, "b": {"c": 2}}).leaves()
+        [tensor(1), tensor(2)]
+        """
         return walk.leaves_of(self)
 
     def paths(self) -> list[Path]:
-        """The path of each of `leaves()`, as a tuple of keys and indices."""
+        """The path of each of `leaves()`, as a tuple of keys and indices.
+
+        >>> Tensor({"a": 1, "b": {"c": 2}}).paths()
+        [('a',), ('b', 'c')]
+        """
         return walk.flatten(self)[1].paths()
 
     def pick(self: _T, *keys: Any) -> _T:
-        """New nodes with only these keys or paths."""
+        """New nodes with only these keys or paths.
+
+        >>> Tensor({"a": 1, "b": {"c": 2}}).pick(("b", "c")).paths()
+        [('b', 'c')]
+        """
         chosen = paths.under_any(self, keys)
         return paths.select(self, lambda path, _: chosen(path))
 
     def omit(self: _T, *keys: Any, strict: bool = True) -> _T:
-        """New nodes without these keys or paths. Unless `strict`, they need not exist."""
+        """New nodes without these keys or paths. Unless `strict`, they need not exist.
+
+        >>> Tensor({"a": 1, "b": {"c": 2}}).omit("b").paths()
+        [('a',)]
+        """
         chosen = paths.under_any(self, [key for key in keys if strict or key in self])
         return paths.select(self, lambda path, _: not chosen(path))
 
     def rename(self: _T, *names: Any, **more: Any) -> _T:
         """New nodes with other keys. Give `old, new`, a dict of those, or keywords; paths too.
 
-        >>> import treetensor_cy as ttorch
         >>> ttorch.Tensor({"a": 1, "b": 2}).rename({"a": "c", "b": ("sub", "b")}).paths()
         [('c',), ('sub', 'b')]
         """
@@ -292,20 +351,28 @@ class Tree(Node):
         moves = {paths.as_path(old): paths.as_path(new) for old, new in pairs.items()}
         tree = copy_nodes(self)
         paths.move(tree, moves, functools.partial(walk.new_tree, self._family()))
-        return tree
+        return paths.select(tree, lambda *_: True)  # which finds each node's class again
 
     def flatten_keys(self: _T, sep: str = ".") -> _T:
-        """One level, with keys such as `"obs.image"`."""
+        """One level, with keys such as `"obs.image"`.
+
+        >>> list(Tensor({"a": 1, "b": {"c": 2}}).flatten_keys())
+        ['a', 'b.c']
+        """
         flat: dict[str, Any] = {}
         paths.join_keys(copy_nodes(self), sep, "", flat)
-        return walk.new_tree(type(self), flat)
+        return self._with_children(flat)
 
     def unflatten_keys(self: _T, sep: str = ".") -> _T:
-        """The inverse of `flatten_keys`."""
+        """The inverse of `flatten_keys`.
+
+        >>> Tensor({"b.c": 2}).unflatten_keys().b.c
+        tensor(2)
+        """
         nested: dict[str, Any] = {}
         paths.split_keys(copy_nodes(self, dict), sep, (), nested)
         leaves, structure = walk.flatten(nested)
-        return walk.new_tree(type(self), walk.children(structure.build(leaves, self._family())))
+        return self._with_children(walk.children(structure.build(leaves, self._family())))
 
 
 vars(Tree)["leaves"].native = leaves_of

@@ -24,7 +24,11 @@ if TYPE_CHECKING:
 
 
 def batch_size(tree: Any, dim: int = 0) -> int:
-    """The first dimension, on which all leaves must agree."""
+    """The first dimension, on which all leaves must agree.
+
+    >>> Tensor({"x": [1, 2], "name": ["a", "b"]}).batch_size
+    2
+    """
     leaves, structure = walk.flatten(tree)
     # A Column that ends before `dim` is the same all along it.
     shapes = [
@@ -69,7 +73,16 @@ class Batch(Tree):
     __slots__ = ()
     _holds_data = True
     _library: ClassVar[Library]
-    map: ClassVar[Function]
+
+    if TYPE_CHECKING:
+
+        def map(self, function: Function, *others: Any) -> Self: ...
+
+        @property
+        def batch_size(self) -> int: ...
+
+    else:
+        batch_size = property(batch_size)
 
     @classmethod
     def _family(cls) -> type[Tree]:
@@ -89,8 +102,6 @@ class Batch(Tree):
             return False
         raise RuntimeError("the truth of a tree of tensors is ambiguous; use .all() or .any()")
 
-    batch_size = property(batch_size)
-
     def minibatches(
         self,
         size: int,
@@ -101,7 +112,6 @@ class Batch(Tree):
     ) -> Iterator[Self]:
         """Batches of `size` rows along `dim`: views in order, or copies if shuffled.
 
-        >>> import treetensor_cy as ttorch
         >>> [part.x.tolist() for part in ttorch.Tensor({"x": [1, 2, 3]}).minibatches(2)]
         [[1, 2], [3]]
         """
@@ -123,7 +133,6 @@ class Batch(Tree):
     def new_batch(self, rows: int | Sequence[int], device: Any = None) -> Self:
         """Zeroed storage for so many rows like this one. Strings get a Column of None.
 
-        >>> import treetensor_cy as ttorch
         >>> ttorch.Tensor({"obs": [0.5, 1.0]}).new_batch((8, 4)).obs.shape
         torch.Size([8, 4, 2])
         """
@@ -141,7 +150,6 @@ class Batch(Tree):
     def cat_leaves(self, batch_dims: int = 1) -> Any:
         """Each leaf's features, flattened and joined in key order. Strings are left out.
 
-        >>> import treetensor_cy as ttorch
         >>> ttorch.Tensor({"at": [[1, 2], [3, 4]], "speed": [5, 6]}).cat_leaves().tolist()
         [[1, 2, 5], [3, 4, 6]]
         """

@@ -51,7 +51,13 @@ class Table(str):
 
 
 def summary(tree: Any) -> str:
-    """A table of each leaf's path, shape, dtype, device and bytes."""
+    """A table of each leaf's path, shape, dtype, device and bytes.
+
+    >>> print(Tensor({"x": [1, 2]}).summary())
+    path   shape  dtype  device  bytes
+    x      (2,)   int64  cpu        16
+    total                           16
+    """
     leaves, structure = walk.flatten(tree)
     facts = [_facts(leaf) for leaf in leaves]
     rows = [("path", "shape", "dtype", "device", "bytes")]

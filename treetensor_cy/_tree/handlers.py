@@ -39,7 +39,11 @@ _CONTAINER_RULES = Rules(_classifier(OrderedDict, sequences=True), ordered_dicts
 
 
 def dict_apply(data: Mapping[Any, Any], transform: Callable[[Any], Any]) -> Any:
-    """`transform` of each value of nested dicts. Lists and tuples are leaves."""
+    """`transform` of each value of nested dicts. Lists and tuples are leaves.
+
+    >>> dict_apply({"a": "xy", "b": {"c": [0]}}, len)
+    {'a': 2, 'b': {'c': 1}}
+    """
     return dispatch(
         data if isinstance(data, (dict, Node)) else dict(data), {object: transform}, _DICT_RULES
     )
@@ -66,6 +70,9 @@ def to_device(data: Any, device: torch.device | str | int) -> Any:
     """Move each tensor of nested containers, the small ones in one transfer.
 
     Strings, None and Columns pass through; any other leaf raises `NotImplementedError`.
+
+    >>> to_device([torch.ones(1), "name"], "meta")[0].device
+    device(type='meta')
     """
     device = torch.device(device)
     moved: dict[int, torch.Tensor] = {}

@@ -68,7 +68,11 @@ def _map_method(op: Operation) -> Function:
     run = builtin_for(op)
 
     def map(self: Any, function: Callable[..., Any], *others: Any) -> Any:
-        """`function(leaf, *other_leaves)` for each tensor leaf."""
+        """`function(leaf, *other_leaves)` for each tensor leaf.
+
+        >>> Tensor({"x": [1, 5]}).map(torch.maximum, {"x": torch.tensor([3, 3])}).x
+        tensor([3, 5])
+        """
         return run(function, (self, *others), {})
 
     entry.EXECUTORS[map] = Executor(op, map)

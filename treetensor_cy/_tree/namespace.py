@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import functools
 import types
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypedDict, TypeVar, overload
 
+import numpy as np
 import torch
+from typing_extensions import Unpack
 
 from .._kernels.converting import copy_tree
 from .._leaves.convert import convert_leaves, to_leaf
@@ -16,9 +18,11 @@ from .._table.members import named
 from .._table.operation import Operation
 from .._walk import walk
 from .._walk.node import Node
+from .base import Tree
 from .members import function_for
 from .tensor import Tensor, wrap_function
 
+_T = TypeVar("_T", bound=Tensor)
 _TENSOR_MODULES = (
     "torch.functional",
     "torch.nn.functional",
@@ -74,8 +78,20 @@ def mirror(
     return get, names
 
 
+@overload
+def as_tensor(data: _T, dtype: Any = None, device: Any = None) -> _T: ...  # type: ignore[overload-overlap]
+@overload
+def as_tensor(data: Mapping[str, Any] | Tree, dtype: Any = None, device: Any = None) -> Tensor: ...  # type: ignore[overload-overlap]
+@overload
+def as_tensor(data: object, dtype: Any = None, device: Any = None) -> torch.Tensor: ...
 def as_tensor(data: Any, dtype: Any = None, device: Any = None) -> Any:
-    """New nodes that share the tensors and arrays of `data`; a `torch.Tensor` given no tree."""
+    """New nodes that share the tensors and arrays of `data`; a `torch.Tensor` given no tree.
+
+    >>> array = np.zeros(2)
+    >>> _ = as_tensor({"x": array}).add_(1)
+    >>> array
+    array([1., 1.])
+    """
     if not walk.is_tree(data):
         return torch.as_tensor(data, dtype=dtype, device=device)
     if dtype is None and device is None and not isinstance(data, Node):
@@ -84,6 +100,19 @@ def as_tensor(data: Any, dtype: Any = None, device: Any = None) -> Any:
     return convert_with_labels(data, Tensor, convert)
 
 
+class _Options(TypedDict, total=False):
+    dtype: torch.dtype | None
+    device: torch.device | str | int | None
+    requires_grad: bool
+    pin_memory: bool
+
+
+@overload
+def tensor(data: _T, **options: Unpack[_Options]) -> _T: ...  # type: ignore[overload-overlap]
+@overload
+def tensor(data: Mapping[str, Any] | Tree, **options: Unpack[_Options]) -> Tensor: ...  # type: ignore[overload-overlap]
+@overload
+def tensor(data: object, **options: Unpack[_Options]) -> torch.Tensor: ...
 def tensor(
     data: Any,
     *,
@@ -92,7 +121,11 @@ def tensor(
     requires_grad: bool = False,
     pin_memory: bool = False,
 ) -> Any:
-    """A tree of copies of `data`'s leaves; a `torch.Tensor` given no tree."""
+    """A tree of copies of `data`'s leaves; a `torch.Tensor` given no tree.
+
+    >>> tensor({"x": [1, 2]}, dtype=torch.float32).x
+    tensor([1., 2.])
+    """
     if not walk.is_tree(data):
         return torch.tensor(
             data, dtype=dtype, device=device, requires_grad=requires_grad, pin_memory=pin_memory
@@ -105,18 +138,34 @@ def tensor(
     return Tensor.requires_grad_(tree) if requires_grad else tree
 
 
+@overload
+def from_numpy(data: np.ndarray[Any, Any]) -> torch.Tensor: ...
+@overload
+def from_numpy(data: Mapping[str, Any] | Tree) -> Tensor: ...
 def from_numpy(data: Any) -> Any:
-    """Like `torch.from_numpy`, for a tree of arrays too."""
+    """Like `torch.from_numpy`, for a tree of arrays too.
+
+    >>> from_numpy({"x": np.arange(2)}).x
+    tensor([0, 1])
+    """
     return as_tensor(data) if walk.is_tree(data) else torch.from_numpy(data)
 
 
 def is_tensor(obj: Any) -> bool:
-    """True for a tensor and for a tree of tensors."""
+    """True for a tensor and for a tree of tensors.
+
+    >>> is_tensor(Tensor({"x": 1})), is_tensor({"x": 1})
+    (True, False)
+    """
     return isinstance(obj, (torch.Tensor, Tensor))
 
 
 def vmap(func: Callable[..., Any], *args: Any, **kwargs: Any) -> Callable[..., Any]:
-    """`torch.vmap(func)`, applied leaf by leaf. `torch.vmap` hands `func` the whole tree."""
+    """`torch.vmap(func)`, applied leaf by leaf. `torch.vmap` hands `func` the whole tree.
+
+    >>> vmap(torch.sum)(Tensor({"x": [[1, 2], [3, 4]]})).x
+    tensor([3, 7])
+    """
     mapped = torch.vmap(func, *args, **kwargs)
     # With its default dims, each row's result stays in that row.
     name = "vmap" if args or {"in_dims", "out_dims"} & set(kwargs) else "map"

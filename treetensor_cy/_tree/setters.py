@@ -12,6 +12,7 @@ from .._leaves.kinds import data_kind
 from .._ops.ties import check_ties
 from .._walk import paths, walk
 from .._walk.call import Call
+from .base import Tree
 
 
 def _bind(tree: Any, value: Any) -> Call:
@@ -63,7 +64,7 @@ def _set_part(name: str, tree: Any, value: Any) -> None:
 def _if_same_paths(name: str, setter: Callable[[Any, Any], None], tree: Any, value: Any) -> None:
     """`data` is also a common key, so only a value shaped like the tree sets the leaves."""
     own = set(walk.flatten(tree)[1].paths())
-    value = tree._adopt((name,), value)
+    value = Tree._adopt(tree, (name,), value)
     if own and walk.is_tree(value) and set(walk.flatten(value)[1].paths()) == own:
         setter(tree, value)
     else:

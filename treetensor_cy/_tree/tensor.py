@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import functools
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
+from typing_extensions import Self
 
 from .._kernels.converting import convert_tree
 from .._leaves.column import Column
@@ -28,9 +29,10 @@ from .setters import SETTERS
 from .values import Object, Size
 
 if TYPE_CHECKING:
-    from .generated_members import GeneratedMembers
+    from .._stubs.generated.members import Members
+    from ..numpy._tree import ndarray
 
-    class _Base(GeneratedMembers, Batch): ...
+    class _Base(Members, Batch): ...
 
 else:
     _Base = Batch
@@ -86,14 +88,14 @@ class Tensor(_Base):
         if "__init__" in vars(cls):
             cls.__init__ = _accepting_children(cls.__init__)  # type: ignore[method-assign]
 
-    def __new__(cls, data: Any = None, *args: Any, **kwargs: Any) -> Any:
+    def __new__(cls, data: Any = None, *args: Any, **kwargs: Any) -> Self:
         if type(data) is dict or data is None or cls is not Tensor or walk.is_tree(data):
             return object.__new__(cls)
         if isinstance(data, tuple) and any(
             walk.tag(part) in (ARRAY, TENSOR) and part.ndim for part in data
         ):
             raise TypeError("a tuple of arrays has no keys; write Tensor({'state': (h, c)})")
-        return torch.as_tensor(data, *args, **kwargs)
+        return torch.as_tensor(data, *args, **kwargs)  # type: ignore[return-value]
 
     def __init__(
         self, data: Any = None, dtype: Any = None, device: Any = None, *, __children__: Any = None
@@ -115,6 +117,10 @@ class Tensor(_Base):
         return convert_tree(value, Tensor, to_leaf, add_inner_dims)
 
     @classmethod
+    def _from_tree(cls, data: Any) -> Any:
+        return walk.new_tree(cls, walk.children(Tensor._convert(data)))
+
+    @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Args = (), kwargs: Any = None) -> Any:
         if func is _TENSOR_WHERE:
             return _where_method(*args, **(kwargs or {}))
@@ -122,29 +128,32 @@ class Tensor(_Base):
             return traced.run(operation_for(func), args, kwargs or {})
         return _executor_for(func).run(args, kwargs or {})
 
-    def where(self, condition: Any, other: Any) -> Any:
+    def where(self, condition: Any, other: Any) -> Self:
         """`torch.where(condition, self, other)`."""
         return _where_method(self, condition, other)
 
-    def floats(self) -> Any:
-        """New nodes over only the floating leaves."""
+    def floats(self) -> Tensor:
+        """New nodes over only the floating leaves.
+
+        >>> list(Tensor({"id": 1, "x": 0.5}).floats())
+        ['x']
+        """
         return paths.select(self, lambda _, x: walk.tag(x) == TENSOR and x.dtype.is_floating_point)
 
     def to_padded(
-        self, value: Any = 0, side: str = "right", multiple_of: int = 1
-    ) -> tuple[Tensor, Tensor]:
+        self, value: Any = 0, side: Literal["left", "right"] = "right", multiple_of: int = 1
+    ) -> tuple[Self, Tensor]:
         """The tree with its ragged leaves padded, and a tree of their masks.
 
         `value` may be a dict by key or path, which gives 0 to the leaves that it leaves out.
 
-        >>> from treetensor_cy import NestedTensor
         >>> batch, masks = Tensor({"ids": NestedTensor([[1, 2], [3]])}).to_padded(-1, "left")
         >>> batch.ids.tolist(), masks.ids.tolist()
         ([[1, 2], [-1, 3]], [[True, True], [False, True]])
         """
         return pad_tree(self, Tensor, value, side, multiple_of)
 
-    def numpy(self, *, force: bool = False) -> Any:
+    def numpy(self, *, force: bool = False) -> ndarray:
         """A `treetensor_cy.numpy.ndarray` tree over the same memory."""
         from ..numpy._tree import from_tensors  # numpy trees load on first use
 

@@ -24,6 +24,9 @@ class TensorInfo:
     """A snapshot of one tensor. `size` counts elements, as `strides` do; `elsize` is in bytes.
 
     `parent` is the tensor that this one is a view of, or None.
+
+    >>> TensorInfo(torch.ones(2, 3).T).strides
+    (1, 3)
     """
 
     __slots__ = ("ptr", "size", "shape", "strides", "parent", "ndim", "is_contiguous", "elsize")
@@ -68,7 +71,11 @@ def _each(function: Callable[[torch.Tensor], Any], x: Any) -> Any:
 
 
 def info(x: Any) -> Any:
-    """The `TensorInfo` of a tensor, or a tree of them."""
+    """The `TensorInfo` of a tensor, or a tree of them.
+
+    >>> info({"x": torch.ones(2, 3)}).x.size
+    6
+    """
     return _each(TensorInfo, x)
 
 
@@ -93,17 +100,31 @@ def _writable_memory(tensor: torch.Tensor) -> memoryview:
 
 
 def as_raw(x: Any) -> Any:
-    """A flat, read-only memoryview of a contiguous CPU tensor, which keeps its memory alive."""
+    """A flat, read-only memoryview of a contiguous CPU tensor, which keeps its memory alive.
+
+    >>> as_raw(torch.tensor([1, 2])).tolist()
+    [1, 2]
+    """
     return _each(lambda tensor: _memory(tensor).toreadonly(), x)
 
 
 def as_raw_mut(x: Any) -> Any:
-    """Like `as_raw`, but writable. Autograd counts this call as the write."""
+    """Like `as_raw`, but writable. Autograd counts this call as the write.
+
+    >>> tree = Tensor({"x": [1, 2]})
+    >>> as_raw_mut(tree).x[0] = 9
+    >>> tree.x
+    tensor([9, 2])
+    """
     return _each(_writable_memory, x)
 
 
 def common_dtype(tree: Any) -> torch.dtype:
-    """The dtype to which torch promotes all the leaves, as `torch.cat` would."""
+    """The dtype to which torch promotes all the leaves, as `torch.cat` would.
+
+    >>> common_dtype({"a": 1, "b": 0.5})
+    torch.float32
+    """
     leaves = walk.flatten(Tensor._convert(tree))[0]
     dtypes = [leaf.dtype for leaf in leaves if walk.tag(leaf) == TENSOR]
     if not dtypes:

@@ -20,7 +20,9 @@ from .tensor import Tensor, wrap_function
 stack = wrap_function(torch.stack)
 
 
-def stack_union(samples: Iterable[Any], fill: Any = 0, ragged: Any = False) -> tuple[Any, Any]:
+def stack_union(
+    samples: Iterable[Any], fill: Any = 0, ragged: paths.Keys = False
+) -> tuple[Tensor, Tensor]:
     """Stack samples with optional keys. Returns the batch and a tree of `present` masks.
 
     An absent tensor is all `fill`, or empty if `ragged` names it, and any other value None.

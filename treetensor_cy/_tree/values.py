@@ -90,7 +90,11 @@ def _with_operators(cls: _V) -> _V:
 @_with_operators
 @yield_to_keys
 class Object(Values):
-    """What a tree gives where a tensor would give a Python value: `t.ndim`, `t.tolist()`."""
+    """What a tree gives where a tensor would give a Python value: `t.ndim`, `t.tolist()`.
+
+    >>> Tensor({"a": [1, 2], "b": 3}).ndim.to_dict()
+    {'a': 1, 'b': 0}
+    """
 
     __slots__ = ()
 
@@ -122,7 +126,11 @@ class Object(Values):
 
 @yield_to_keys
 class Size(Values):
-    """A tree of `torch.Size`. Indexing and slicing apply to each size."""
+    """A tree of `torch.Size`. Indexing and slicing apply to each size.
+
+    >>> Tensor({"a": [[1, 2]], "b": [3]}).shape[0] == 1
+    True
+    """
 
     __slots__ = ()
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import difflib
 import functools
-from collections.abc import Callable, Iterable, MutableMapping
-from typing import Any
+from collections.abc import Callable, Iterable, MutableMapping, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -13,6 +13,9 @@ from . import walk
 from .containers import LIST, TREE, TUPLE, classify_tree
 from .errors import Path, bad_key, format_path
 from .node import Node
+
+Key: TypeAlias = "str | tuple[str | int, ...]"  # or a path
+Keys: TypeAlias = "bool | str | Sequence[Key]"
 
 _DROPPED = object()
 _MAX_COMPARED_KEYS = 1000
@@ -103,7 +106,9 @@ def put(tree: Any, path: Path, value: Any, wrap: Callable[[Any], Any]) -> None:
 
 def remove(tree: Any, path: Path) -> Any:
     get(tree, path)
-    return _writable(get(tree, path[:-1]), path).pop(path[-1])
+    parent = get(tree, path[:-1])
+    _writable(parent, path)
+    return parent._remove(path[-1])
 
 
 def move(tree: Any, moves: dict[Path, Path], wrap: Callable[[Any], Any]) -> None:
@@ -124,19 +129,10 @@ def move(tree: Any, moves: dict[Path, Path], wrap: Callable[[Any], Any]) -> None
             items[key] = items.pop(key)
 
 
-def merge(tree: Any, updates: dict[str, Any]) -> None:
-    items = walk.children(tree)
-    for key, value in list(updates.items()):
-        if isinstance(value, Node) and isinstance(items.get(key), Node):
-            merge(items[key], walk.children(value))
-        else:
-            items[key] = value
-
-
 def like(node: Any, parts: dict[Any, Any]) -> Any:
     """A node of the same type with other children."""
     if isinstance(node, Node):
-        return walk.new_tree(type(node), parts)
+        return type(node)._with_children(parts)  # type: ignore[attr-defined]
     answer = classify_tree(type(node))
     if isinstance(answer, int):
         return type(node)(parts.values()) if answer in (LIST, TUPLE) else parts

@@ -15,7 +15,11 @@ cdef Rules RULES = containers.PLAIN_RULES
 
 
 cdef class TreeSpec(Structure):
-    """The structure of a pytree: immutable, hashable and picklable."""
+    """The structure of a pytree: immutable, hashable and picklable.
+
+    >>> ttorch.pytree.tree_structure({"a": [0, 0]}).unflatten("xy")
+    {'a': ['x', 'y']}
+    """
 
     def __init__(self):
         raise TypeError("a TreeSpec comes from tree_flatten or tree_structure")
@@ -95,7 +99,11 @@ def show_node(cls, children, context):
 
 
 cdef class LeafSpec(TreeSpec):
-    """The structure of a single leaf."""
+    """The structure of a single leaf.
+
+    >>> ttorch.pytree.LeafSpec().num_leaves
+    1
+    """
 
     def __init__(self):
         if self.entries.empty():
@@ -150,19 +158,31 @@ cdef list match_or_raise(Matcher matcher, tree):
 
 
 def tree_flatten(tree, is_leaf=None):
-    """The leaves of `tree`, and the `TreeSpec` that puts them back."""
+    """The leaves of `tree`, and the `TreeSpec` that puts them back.
+
+    >>> ttorch.pytree.tree_flatten({"a": [1, 2], "b": 3})[0]
+    [1, 2, 3]
+    """
     cdef TreeSpec spec = TreeSpec.__new__(TreeSpec)
     leaves = spec.read(tree, RULES, is_leaf)
     return leaves, LeafSpec() if spec.entries[0].tag == CONSTANT else spec
 
 
 def tree_leaves(tree, is_leaf=None):
-    """The leaves of `tree`, in order."""
+    """The leaves of `tree`, in order.
+
+    >>> ttorch.pytree.tree_leaves([1, {"a": (2, 3)}])
+    [1, 2, 3]
+    """
     return new_structure().read(tree, RULES, is_leaf)
 
 
 def tree_map(func, tree, *rests, is_leaf=None):
-    """`func` of each leaf and of what faces it in `rests`. Dicts pair by key."""
+    """`func` of each leaf and of what faces it in `rests`. Dicts pair by key.
+
+    >>> ttorch.pytree.tree_map(max, {"a": [1, 5]}, {"a": [3, 3]})
+    {'a': [3, 5]}
+    """
     cdef Structure structure = new_structure()
     cdef list leaves = structure.read(tree, RULES, is_leaf), other
     cdef Py_ssize_t i
@@ -182,7 +202,12 @@ def tree_map(func, tree, *rests, is_leaf=None):
 
 
 def broadcast_to_and_flatten(tree, TreeSpec treespec not None, is_leaf=None):
-    """One value of the prefix `tree` per leaf of `treespec`; None if it is no prefix."""
+    """One value of the prefix `tree` per leaf of `treespec`; None if it is no prefix.
+
+    >>> spec = ttorch.pytree.tree_structure([[0, 0], 0])
+    >>> ttorch.pytree.broadcast_to_and_flatten([1, 2], spec)
+    [1, 1, 2]
+    """
     cdef Matcher matcher = new_matcher(treespec, True)
     matcher.is_leaf = is_leaf
     try:

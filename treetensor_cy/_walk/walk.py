@@ -9,7 +9,7 @@ from torch.compiler import is_dynamo_compiling
 
 from . import call, node, structure, traced
 from .call import Call
-from .containers import TENSOR, TREE_RULES
+from .containers import TENSOR, TREE, TREE_RULES
 from .structure import Structure
 from .tags import Rules
 
@@ -81,3 +81,8 @@ def bind(
     """
     binder = _traced if is_dynamo_compiling() else call
     return binder.bind(args, kwargs or {}, data_tag, rules, strict)
+
+
+def has_nodes(obj: Any) -> bool:
+    """Whether the walk descends into `obj`, as it does not into a list of numbers."""
+    return tag(obj) >= TREE and flatten(obj)[1].paths(True) != [()] or is_tree(obj)

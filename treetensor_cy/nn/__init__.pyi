@@ -2,175 +2,74 @@
 # ruff: noqa
 # fmt: off
 # mypy: ignore-errors
-from typing import Any
-from torch.nn import AdaptiveAvgPool1d as AdaptiveAvgPool1d
-from torch.nn import AdaptiveAvgPool2d as AdaptiveAvgPool2d
-from torch.nn import AdaptiveAvgPool3d as AdaptiveAvgPool3d
-from torch.nn import AdaptiveLogSoftmaxWithLoss as AdaptiveLogSoftmaxWithLoss
-from torch.nn import AdaptiveMaxPool1d as AdaptiveMaxPool1d
-from torch.nn import AdaptiveMaxPool2d as AdaptiveMaxPool2d
-from torch.nn import AdaptiveMaxPool3d as AdaptiveMaxPool3d
-from torch.nn import AlphaDropout as AlphaDropout
-from torch.nn import AvgPool1d as AvgPool1d
-from torch.nn import AvgPool2d as AvgPool2d
-from torch.nn import AvgPool3d as AvgPool3d
-from torch.nn import BCELoss as BCELoss
-from torch.nn import BCEWithLogitsLoss as BCEWithLogitsLoss
-from torch.nn import BatchNorm1d as BatchNorm1d
-from torch.nn import BatchNorm2d as BatchNorm2d
-from torch.nn import BatchNorm3d as BatchNorm3d
-from torch.nn import Bilinear as Bilinear
-from torch.nn import Buffer as Buffer
-from torch.nn import CELU as CELU
-from torch.nn import CTCLoss as CTCLoss
-from torch.nn import ChannelShuffle as ChannelShuffle
-from torch.nn import CircularPad1d as CircularPad1d
-from torch.nn import CircularPad2d as CircularPad2d
-from torch.nn import CircularPad3d as CircularPad3d
-from torch.nn import ConstantPad1d as ConstantPad1d
-from torch.nn import ConstantPad2d as ConstantPad2d
-from torch.nn import ConstantPad3d as ConstantPad3d
-from torch.nn import Container as Container
-from torch.nn import Conv1d as Conv1d
-from torch.nn import Conv2d as Conv2d
-from torch.nn import Conv3d as Conv3d
-from torch.nn import ConvTranspose1d as ConvTranspose1d
-from torch.nn import ConvTranspose2d as ConvTranspose2d
-from torch.nn import ConvTranspose3d as ConvTranspose3d
-from torch.nn import CosineEmbeddingLoss as CosineEmbeddingLoss
-from torch.nn import CosineSimilarity as CosineSimilarity
-from torch.nn import CrossEntropyLoss as CrossEntropyLoss
-from torch.nn import CrossMapLRN2d as CrossMapLRN2d
-from torch.nn import DataParallel as DataParallel
-from torch.nn import Dropout as Dropout
-from torch.nn import Dropout1d as Dropout1d
-from torch.nn import Dropout2d as Dropout2d
-from torch.nn import Dropout3d as Dropout3d
-from torch.nn import ELU as ELU
-from torch.nn import Embedding as Embedding
-from torch.nn import EmbeddingBag as EmbeddingBag
-from torch.nn import FeatureAlphaDropout as FeatureAlphaDropout
-from torch.nn import Flatten as Flatten
-from torch.nn import Fold as Fold
-from torch.nn import FractionalMaxPool2d as FractionalMaxPool2d
-from torch.nn import FractionalMaxPool3d as FractionalMaxPool3d
-from torch.nn import GELU as GELU
-from torch.nn import GLU as GLU
-from torch.nn import GRU as GRU
-from torch.nn import GRUCell as GRUCell
-from torch.nn import GaussianNLLLoss as GaussianNLLLoss
-from torch.nn import GroupNorm as GroupNorm
-from torch.nn import Hardshrink as Hardshrink
-from torch.nn import Hardsigmoid as Hardsigmoid
-from torch.nn import Hardswish as Hardswish
-from torch.nn import Hardtanh as Hardtanh
-from torch.nn import HingeEmbeddingLoss as HingeEmbeddingLoss
-from torch.nn import HuberLoss as HuberLoss
-from torch.nn import Identity as Identity
-from torch.nn import InstanceNorm1d as InstanceNorm1d
-from torch.nn import InstanceNorm2d as InstanceNorm2d
-from torch.nn import InstanceNorm3d as InstanceNorm3d
-from torch.nn import KLDivLoss as KLDivLoss
-from torch.nn import L1Loss as L1Loss
-from torch.nn import LPPool1d as LPPool1d
-from torch.nn import LPPool2d as LPPool2d
-from torch.nn import LPPool3d as LPPool3d
-from torch.nn import LSTM as LSTM
-from torch.nn import LSTMCell as LSTMCell
-from torch.nn import LayerNorm as LayerNorm
-from torch.nn import LazyBatchNorm1d as LazyBatchNorm1d
-from torch.nn import LazyBatchNorm2d as LazyBatchNorm2d
-from torch.nn import LazyBatchNorm3d as LazyBatchNorm3d
-from torch.nn import LazyConv1d as LazyConv1d
-from torch.nn import LazyConv2d as LazyConv2d
-from torch.nn import LazyConv3d as LazyConv3d
-from torch.nn import LazyConvTranspose1d as LazyConvTranspose1d
-from torch.nn import LazyConvTranspose2d as LazyConvTranspose2d
-from torch.nn import LazyConvTranspose3d as LazyConvTranspose3d
-from torch.nn import LazyInstanceNorm1d as LazyInstanceNorm1d
-from torch.nn import LazyInstanceNorm2d as LazyInstanceNorm2d
-from torch.nn import LazyInstanceNorm3d as LazyInstanceNorm3d
-from torch.nn import LazyLinear as LazyLinear
-from torch.nn import LeakyReLU as LeakyReLU
-from torch.nn import Linear as Linear
-from torch.nn import LinearCrossEntropyLoss as LinearCrossEntropyLoss
-from torch.nn import LinearCrossEntropyOptions as LinearCrossEntropyOptions
-from torch.nn import LocalResponseNorm as LocalResponseNorm
-from torch.nn import LogSigmoid as LogSigmoid
-from torch.nn import LogSoftmax as LogSoftmax
-from torch.nn import MSELoss as MSELoss
-from torch.nn import MarginRankingLoss as MarginRankingLoss
-from torch.nn import MaxPool1d as MaxPool1d
-from torch.nn import MaxPool2d as MaxPool2d
-from torch.nn import MaxPool3d as MaxPool3d
-from torch.nn import MaxUnpool1d as MaxUnpool1d
-from torch.nn import MaxUnpool2d as MaxUnpool2d
-from torch.nn import MaxUnpool3d as MaxUnpool3d
-from torch.nn import Mish as Mish
-from torch.nn import Module as Module
-from torch.nn import ModuleDict as ModuleDict
-from torch.nn import ModuleList as ModuleList
-from torch.nn import MultiLabelMarginLoss as MultiLabelMarginLoss
-from torch.nn import MultiLabelSoftMarginLoss as MultiLabelSoftMarginLoss
-from torch.nn import MultiMarginLoss as MultiMarginLoss
-from torch.nn import MultiheadAttention as MultiheadAttention
-from torch.nn import NLLLoss as NLLLoss
-from torch.nn import NLLLoss2d as NLLLoss2d
-from torch.nn import PReLU as PReLU
-from torch.nn import PairwiseDistance as PairwiseDistance
-from torch.nn import Parameter as Parameter
-from torch.nn import ParameterDict as ParameterDict
-from torch.nn import ParameterList as ParameterList
-from torch.nn import PixelShuffle as PixelShuffle
-from torch.nn import PixelUnshuffle as PixelUnshuffle
-from torch.nn import PoissonNLLLoss as PoissonNLLLoss
-from torch.nn import RMSNorm as RMSNorm
-from torch.nn import RNN as RNN
-from torch.nn import RNNBase as RNNBase
-from torch.nn import RNNCell as RNNCell
-from torch.nn import RNNCellBase as RNNCellBase
-from torch.nn import RReLU as RReLU
-from torch.nn import ReLU as ReLU
-from torch.nn import ReLU6 as ReLU6
-from torch.nn import ReflectionPad1d as ReflectionPad1d
-from torch.nn import ReflectionPad2d as ReflectionPad2d
-from torch.nn import ReflectionPad3d as ReflectionPad3d
-from torch.nn import ReplicationPad1d as ReplicationPad1d
-from torch.nn import ReplicationPad2d as ReplicationPad2d
-from torch.nn import ReplicationPad3d as ReplicationPad3d
-from torch.nn import SELU as SELU
-from torch.nn import Sequential as Sequential
-from torch.nn import SiLU as SiLU
-from torch.nn import Sigmoid as Sigmoid
-from torch.nn import SmoothL1Loss as SmoothL1Loss
-from torch.nn import SoftMarginLoss as SoftMarginLoss
-from torch.nn import Softmax as Softmax
-from torch.nn import Softmax2d as Softmax2d
-from torch.nn import Softmin as Softmin
-from torch.nn import Softplus as Softplus
-from torch.nn import Softshrink as Softshrink
-from torch.nn import Softsign as Softsign
-from torch.nn import SyncBatchNorm as SyncBatchNorm
-from torch.nn import Tanh as Tanh
-from torch.nn import Tanhshrink as Tanhshrink
-from torch.nn import Threshold as Threshold
-from torch.nn import Transformer as Transformer
-from torch.nn import TransformerDecoder as TransformerDecoder
-from torch.nn import TransformerDecoderLayer as TransformerDecoderLayer
-from torch.nn import TransformerEncoder as TransformerEncoder
-from torch.nn import TransformerEncoderLayer as TransformerEncoderLayer
-from torch.nn import TripletMarginLoss as TripletMarginLoss
-from torch.nn import TripletMarginWithDistanceLoss as TripletMarginWithDistanceLoss
-from torch.nn import Unflatten as Unflatten
-from torch.nn import Unfold as Unfold
-from torch.nn import UninitializedBuffer as UninitializedBuffer
-from torch.nn import UninitializedParameter as UninitializedParameter
-from torch.nn import Upsample as Upsample
-from torch.nn import UpsamplingBilinear2d as UpsamplingBilinear2d
-from torch.nn import UpsamplingNearest2d as UpsamplingNearest2d
-from torch.nn import ZeroPad1d as ZeroPad1d
-from torch.nn import ZeroPad2d as ZeroPad2d
-from torch.nn import ZeroPad3d as ZeroPad3d
-from torch.nn import factory_kwargs as factory_kwargs
+from collections.abc import Sequence
+from typing import Any, Literal, overload
+from typing_extensions import Self
 from . import functional as functional
-def __getattr__(name: str) -> Any: ...
+from torch.nn import (
+    AdaptiveAvgPool1d as AdaptiveAvgPool1d, AdaptiveAvgPool2d as AdaptiveAvgPool2d,
+    AdaptiveAvgPool3d as AdaptiveAvgPool3d,
+    AdaptiveLogSoftmaxWithLoss as AdaptiveLogSoftmaxWithLoss,
+    AdaptiveMaxPool1d as AdaptiveMaxPool1d, AdaptiveMaxPool2d as AdaptiveMaxPool2d,
+    AdaptiveMaxPool3d as AdaptiveMaxPool3d, AlphaDropout as AlphaDropout, AvgPool1d as AvgPool1d,
+    AvgPool2d as AvgPool2d, AvgPool3d as AvgPool3d, BCELoss as BCELoss,
+    BCEWithLogitsLoss as BCEWithLogitsLoss, BatchNorm1d as BatchNorm1d, BatchNorm2d as BatchNorm2d,
+    BatchNorm3d as BatchNorm3d, Bilinear as Bilinear, Buffer as Buffer, CELU as CELU,
+    CTCLoss as CTCLoss, ChannelShuffle as ChannelShuffle, CircularPad1d as CircularPad1d,
+    CircularPad2d as CircularPad2d, CircularPad3d as CircularPad3d, ConstantPad1d as ConstantPad1d,
+    ConstantPad2d as ConstantPad2d, ConstantPad3d as ConstantPad3d, Container as Container,
+    Conv1d as Conv1d, Conv2d as Conv2d, Conv3d as Conv3d, ConvTranspose1d as ConvTranspose1d,
+    ConvTranspose2d as ConvTranspose2d, ConvTranspose3d as ConvTranspose3d,
+    CosineEmbeddingLoss as CosineEmbeddingLoss, CosineSimilarity as CosineSimilarity,
+    CrossEntropyLoss as CrossEntropyLoss, CrossMapLRN2d as CrossMapLRN2d,
+    DataParallel as DataParallel, Dropout as Dropout, Dropout1d as Dropout1d,
+    Dropout2d as Dropout2d, Dropout3d as Dropout3d, ELU as ELU, Embedding as Embedding,
+    EmbeddingBag as EmbeddingBag, FeatureAlphaDropout as FeatureAlphaDropout, Flatten as Flatten,
+    Fold as Fold, FractionalMaxPool2d as FractionalMaxPool2d,
+    FractionalMaxPool3d as FractionalMaxPool3d, GELU as GELU, GLU as GLU, GRU as GRU,
+    GRUCell as GRUCell, GaussianNLLLoss as GaussianNLLLoss, GroupNorm as GroupNorm,
+    Hardshrink as Hardshrink, Hardsigmoid as Hardsigmoid, Hardswish as Hardswish,
+    Hardtanh as Hardtanh, HingeEmbeddingLoss as HingeEmbeddingLoss, HuberLoss as HuberLoss,
+    Identity as Identity, InstanceNorm1d as InstanceNorm1d, InstanceNorm2d as InstanceNorm2d,
+    InstanceNorm3d as InstanceNorm3d, KLDivLoss as KLDivLoss, L1Loss as L1Loss,
+    LPPool1d as LPPool1d, LPPool2d as LPPool2d, LPPool3d as LPPool3d, LSTM as LSTM,
+    LSTMCell as LSTMCell, LayerNorm as LayerNorm, LazyBatchNorm1d as LazyBatchNorm1d,
+    LazyBatchNorm2d as LazyBatchNorm2d, LazyBatchNorm3d as LazyBatchNorm3d,
+    LazyConv1d as LazyConv1d, LazyConv2d as LazyConv2d, LazyConv3d as LazyConv3d,
+    LazyConvTranspose1d as LazyConvTranspose1d, LazyConvTranspose2d as LazyConvTranspose2d,
+    LazyConvTranspose3d as LazyConvTranspose3d, LazyInstanceNorm1d as LazyInstanceNorm1d,
+    LazyInstanceNorm2d as LazyInstanceNorm2d, LazyInstanceNorm3d as LazyInstanceNorm3d,
+    LazyLinear as LazyLinear, LeakyReLU as LeakyReLU, Linear as Linear,
+    LinearCrossEntropyLoss as LinearCrossEntropyLoss,
+    LinearCrossEntropyOptions as LinearCrossEntropyOptions, LocalResponseNorm as LocalResponseNorm,
+    LogSigmoid as LogSigmoid, LogSoftmax as LogSoftmax, MSELoss as MSELoss,
+    MarginRankingLoss as MarginRankingLoss, MaxPool1d as MaxPool1d, MaxPool2d as MaxPool2d,
+    MaxPool3d as MaxPool3d, MaxUnpool1d as MaxUnpool1d, MaxUnpool2d as MaxUnpool2d,
+    MaxUnpool3d as MaxUnpool3d, Mish as Mish, Module as Module, ModuleDict as ModuleDict,
+    ModuleList as ModuleList, MultiLabelMarginLoss as MultiLabelMarginLoss,
+    MultiLabelSoftMarginLoss as MultiLabelSoftMarginLoss, MultiMarginLoss as MultiMarginLoss,
+    MultiheadAttention as MultiheadAttention, NLLLoss as NLLLoss, NLLLoss2d as NLLLoss2d,
+    PReLU as PReLU, PairwiseDistance as PairwiseDistance, Parameter as Parameter,
+    ParameterDict as ParameterDict, ParameterList as ParameterList, PixelShuffle as PixelShuffle,
+    PixelUnshuffle as PixelUnshuffle, PoissonNLLLoss as PoissonNLLLoss, RMSNorm as RMSNorm,
+    RNN as RNN, RNNBase as RNNBase, RNNCell as RNNCell, RNNCellBase as RNNCellBase, RReLU as RReLU,
+    ReLU as ReLU, ReLU6 as ReLU6, ReflectionPad1d as ReflectionPad1d,
+    ReflectionPad2d as ReflectionPad2d, ReflectionPad3d as ReflectionPad3d,
+    ReplicationPad1d as ReplicationPad1d, ReplicationPad2d as ReplicationPad2d,
+    ReplicationPad3d as ReplicationPad3d, SELU as SELU, Sequential as Sequential, SiLU as SiLU,
+    Sigmoid as Sigmoid, SmoothL1Loss as SmoothL1Loss, SoftMarginLoss as SoftMarginLoss,
+    Softmax as Softmax, Softmax2d as Softmax2d, Softmin as Softmin, Softplus as Softplus,
+    Softshrink as Softshrink, Softsign as Softsign, SyncBatchNorm as SyncBatchNorm, Tanh as Tanh,
+    Tanhshrink as Tanhshrink, Threshold as Threshold, Transformer as Transformer,
+    TransformerDecoder as TransformerDecoder, TransformerDecoderLayer as TransformerDecoderLayer,
+    TransformerEncoder as TransformerEncoder, TransformerEncoderLayer as TransformerEncoderLayer,
+    TripletMarginLoss as TripletMarginLoss,
+    TripletMarginWithDistanceLoss as TripletMarginWithDistanceLoss, Unflatten as Unflatten,
+    Unfold as Unfold, UninitializedBuffer as UninitializedBuffer,
+    UninitializedParameter as UninitializedParameter, Upsample as Upsample,
+    UpsamplingBilinear2d as UpsamplingBilinear2d, UpsamplingNearest2d as UpsamplingNearest2d,
+    ZeroPad1d as ZeroPad1d, ZeroPad2d as ZeroPad2d, ZeroPad3d as ZeroPad3d, attention as attention,
+    common_types as common_types, factory_kwargs as factory_kwargs, grad as grad, init as init,
+    intrinsic as intrinsic, modules as modules, parallel as parallel, parameter as parameter,
+    qat as qat, quantizable as quantizable, quantized as quantized, utils as utils
+)

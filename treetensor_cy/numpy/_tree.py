@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -21,6 +21,14 @@ from .._tree.tensor import Tensor
 from .._tree.values import Object, Size
 from .._walk import walk
 from .._walk.containers import ARRAY, NUMBER, TensorLike, is_sequence, leaf_tag
+
+if TYPE_CHECKING:
+    from .._stubs.generated.operators import Operators
+
+    class _Base(Operators, Batch): ...
+
+else:
+    _Base = Batch
 
 
 def to_array(value: Any, dtype: Any = None, copy: bool = False, force: bool = False) -> Any:
@@ -55,8 +63,12 @@ def _method(library: Library, name: str, target: Any) -> Operation:
 # `copy` copies the arrays, as numpy's does.
 @mirrors(np.ndarray, _numpy_library, _method, {}, replaced=["copy"])
 @yield_to_keys
-class ndarray(Batch):
-    """A tree of arrays that behaves like one array. It shares the arrays that it is given."""
+class ndarray(_Base):
+    """A tree of arrays that behaves like one array. It shares the arrays that it is given.
+
+    >>> (tnp.ndarray({"x": [1, 2]}) * 2).x
+    array([2, 4])
+    """
 
     __slots__ = ()
 
@@ -69,7 +81,11 @@ class ndarray(Batch):
         return _cached_wrapper(function)(*args, **kwargs)
 
     def tensor(self, dtype: Any = None, device: Any = None) -> Tensor:
-        """A tree of tensors over the same memory, where torch can share it."""
+        """A tree of tensors over the same memory, where torch can share it.
+
+        >>> tnp.ndarray({"x": [1, 2]}).tensor().x
+        tensor([1, 2])
+        """
         return as_tensor(self, dtype, device)
 
 
@@ -99,7 +115,11 @@ def wrap_function(function: Any) -> Function:
 
 
 def array(object: Any, dtype: Any = None, **kwargs: Any) -> Any:
-    """A tree of copies; a plain array given no tree."""
+    """A tree of copies; a plain array given no tree.
+
+    >>> tnp.array({"x": [1, 2]}).x
+    array([1, 2])
+    """
     if not walk.is_tree(object):
         return np.array(object, dtype, **kwargs)
     copy = kwargs.pop("copy", True)
@@ -109,7 +129,12 @@ def array(object: Any, dtype: Any = None, **kwargs: Any) -> Any:
 
 
 def asarray(a: Any, dtype: Any = None, **kwargs: Any) -> Any:
-    """A tree that shares the arrays of `a`; a plain array given no tree."""
+    """A tree that shares the arrays of `a`; a plain array given no tree.
+
+    >>> array = np.zeros(2)
+    >>> tnp.asarray({"x": array}).x is array
+    True
+    """
     if not walk.is_tree(a):
         return np.asarray(a, dtype, **kwargs)
     return array(a, dtype, **{"copy": False, **kwargs})

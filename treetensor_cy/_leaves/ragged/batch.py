@@ -78,7 +78,11 @@ class RaggedBatch(TensorLike):
 
     @property
     def concat(self) -> torch.Tensor:
-        """The items' ragged dimensions, flattened and joined. For a view with gaps, a copy."""
+        """The items' ragged dimensions, flattened and joined. For a view with gaps, a copy.
+
+        >>> NestedTensor([[1, 2], [3]]).concat
+        tensor([1, 2, 3])
+        """
         return self._buffer if self._starts is None else self._copy_of_rows()
 
     def _copy_of_rows(self) -> torch.Tensor:
@@ -140,7 +144,11 @@ class RaggedBatch(TensorLike):
     def to_padded(
         self, value: Any = 0, side: str = "right", multiple_of: int = 1
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """A new dense tensor and its mask. The options are about the first ragged dimension."""
+        """A new dense tensor and its mask. The options are about the first ragged dimension.
+
+        >>> NestedTensor([[1, 2], [3]]).to_padded(-1, "left")[0].tolist()
+        [[1, 2], [-1, 3]]
+        """
         if side not in ("left", "right") or multiple_of < 1:
             raise ValueError('side must be "left" or "right", and multiple_of at least 1')
         if type(value) is not int or value != 0:
@@ -150,22 +158,38 @@ class RaggedBatch(TensorLike):
 
     @property
     def tensor(self) -> torch.Tensor:
-        """A new dense tensor, padded with `padding_value`."""
+        """A new dense tensor, padded with `padding_value`.
+
+        >>> NestedTensor([[1, 2], [3]]).tensor.tolist()
+        [[1, 2], [3, 0]]
+        """
         return self._padded(self.padding_value, self._width())
 
     @property
     def mask(self) -> torch.Tensor:
-        """True where `tensor` holds data. It covers the batch and the ragged dimensions."""
+        """True where `tensor` holds data. It covers the batch and the ragged dimensions.
+
+        >>> NestedTensor([[1, 2], [3]]).mask.tolist()
+        [[True, True], [True, False]]
+        """
         return self._mask(self._width())
 
     @property
     def lengths(self) -> torch.Tensor:
-        """How many rows of `concat` each item has."""
+        """How many rows of `concat` each item has.
+
+        >>> NestedTensor([[1, 2], [3]]).lengths
+        tensor([2, 1])
+        """
         return copy_array(self._layout.lengths, self._buffer.device)
 
     @property
     def offsets(self) -> torch.Tensor:
-        """Where each item begins in `concat`, and then where the last one ends."""
+        """Where each item begins in `concat`, and then where the last one ends.
+
+        >>> NestedTensor([[1, 2], [3]]).offsets
+        tensor([0, 2, 3])
+        """
         return copy_array(self._layout.offsets, self._buffer.device)
 
     def __len__(self) -> int:

@@ -32,6 +32,9 @@ class NestedTensorFuncWrapper:
 
     Tensors are stacked if their shapes agree and nested if not; equal hashable results collapse
     to one; anything else comes back as a list.
+
+    >>> NestedTensorFuncWrapper([item.sum for item in NestedTensor([[1, 2], [3]])])()
+    tensor([3, 3])
     """
 
     def __init__(self, *callables: Any, state: Mapping[str, Any] | None = None) -> None:
@@ -93,8 +96,9 @@ def _wrap(name: str, target: Any, is_reflected: bool) -> Function:
 
 
 if TYPE_CHECKING:
+    from ..._stubs.generated.operators import Operators
 
-    class _Members(RaggedBatch):
+    class _Members(Operators, RaggedBatch):
         def __getattr__(self, name: str) -> Any: ...
 
 else:
@@ -132,7 +136,12 @@ class NestedTensor(_Members):
     def from_tensor_mask(
         cls, tensor: torch.Tensor, mask: torch.Tensor, padding_value: Any = 0
     ) -> NestedTensor:
-        """The parts of a padded tensor where `mask`, which covers its first dimensions, is set."""
+        """The parts of a padded tensor where `mask`, which covers its first dimensions, is set.
+
+        >>> padded = torch.tensor([[1, 2], [0, 3]])
+        >>> NestedTensor.from_tensor_mask(padded, padded > 0).tolist()
+        [[1, 2], [3]]
+        """
         if mask.ndim < 2 or mask.shape != tensor.shape[: mask.ndim]:
             raise ValueError(f"a mask of {list(mask.shape)} does not fit {list(tensor.shape)}")
         mask = mask.bool()
@@ -142,7 +151,11 @@ class NestedTensor(_Members):
     def from_concat(
         cls, values: torch.Tensor, lengths: Any, padding_value: Any = 0
     ) -> NestedTensor:
-        """Items of these lengths, over the very tensor that has them end to end."""
+        """Items of these lengths, over the very tensor that has them end to end.
+
+        >>> NestedTensor.from_concat(torch.arange(3), [2, 1]).tolist()
+        [[0, 1], [2]]
+        """
         sizes = np.array(lengths.tolist() if isinstance(lengths, torch.Tensor) else lengths)
         if sizes.ndim != 1 or (sizes.size and (sizes.dtype.kind not in "iu" or sizes.min() < 0)):
             raise ValueError("lengths must be a sequence of integers, none below 0")
@@ -154,10 +167,19 @@ class NestedTensor(_Members):
 
     @classmethod
     def from_torch_nested(cls, nested: torch.Tensor, padding_value: Any = 0) -> NestedTensor:
+        """The items of one of `torch.nested`'s tensors.
+
+        >>> NestedTensor.from_torch_nested(NestedTensor([[1, 2], [3]]).to_torch_nested()).lengths
+        tensor([2, 1])
+        """
         return cls(nested, padding_value)
 
     def to_torch_nested(self) -> torch.Tensor:
-        """Jagged, over the same buffer, if only the first dimension is ragged; else strided."""
+        """Jagged, over the same buffer, if only the first dimension is ragged; else strided.
+
+        >>> NestedTensor([[1, 2], [3]]).to_torch_nested().layout
+        torch.jagged
+        """
         if self._layout.rank != 1:
             return torch.nested.as_nested_tensor(list(self))
         offsets = copy_array(self._layout.offsets, self._buffer.device)
@@ -272,11 +294,11 @@ class NestedTensor(_Members):
         """For a part of each item. The index is run on the numbers of the buffer's elements."""
         shape = self._buffer.shape
         numbers = torch.arange(shape.numel(), device=self.device).view(shape)
-        chosen = self._like(numbers, None, self._starts)[index]
+        chosen: Any = self._like(numbers, None, self._starts)[index]
         if isinstance(chosen, NestedTensor):
             value = value if isinstance(value, (int, float, complex)) else to_leaf(value)
             if getattr(value, "ndim", 0):
-                value = torch.empty_like(chosen, dtype=value.dtype).copy_(value).concat  # type: ignore[call-overload]
+                value = chosen.to(value.dtype, copy=True).copy_(value).concat
             chosen = chosen.concat
         return torch.unravel_index(chosen, shape), value
 

@@ -5,12 +5,13 @@ from __future__ import annotations
 import operator
 import os
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, overload
+from typing import Any, Literal, overload
 
 import numpy as np
 import torch
+from typing_extensions import Self, TypeVar
 
 from ..._kernels.ring import STATE_BYTES, Ring, draw_seed
 from ..._tree.rows import Rows
@@ -21,8 +22,8 @@ from . import folder
 from .device import DeviceRing, on_host
 from .layout import Layout
 
-if TYPE_CHECKING:
-    from typing_extensions import Self
+_T = TypeVar("_T", bound=Tensor, default=Tensor)
+_S = TypeVar("_S", bound=Tensor, default=Tensor)
 
 PICKLE_VERSION = 1
 # Tests take "cpu" out, to run the code for devices without one.
@@ -30,7 +31,7 @@ HOST_DEVICE_TYPES = {"cpu"}
 _IN_ANOTHER_PROCESS = (
     "is a copy in another process, so no one else would see the write; give it a path"
 )
-_in_memory: weakref.WeakSet[Buffer] = weakref.WeakSet()
+_in_memory: weakref.WeakSet[Buffer[Any]] = weakref.WeakSet()
 
 
 class _Closed:
@@ -40,7 +41,7 @@ class _Closed:
     __len__ = __getattr__
 
 
-class Buffer(torch.utils.data.Dataset[Tensor]):
+class Buffer(torch.utils.data.Dataset[_T]):
     """A ring of rows like `example`: in memory, on a `device`, or on disk at `path`.
 
     `sizes` is the most bytes that a string may take, 256 by default; or a dict by key or path,
@@ -58,7 +59,7 @@ class Buffer(torch.utils.data.Dataset[Tensor]):
 
     def __init__(
         self,
-        example: Any,
+        example: _T | Mapping[str, Any],
         capacity: int,
         path: str | os.PathLike[str] | None = None,
         device: torch.device | str | int | None = None,
@@ -86,7 +87,9 @@ class Buffer(torch.utils.data.Dataset[Tensor]):
         path: str | os.PathLike[str],
         mode: Literal["r", "r+"] = "r+",
         device: torch.device | str | int | None = None,
-    ) -> Buffer:
+        *,
+        schema: type[_S] = Tensor,  # type: ignore[assignment]
+    ) -> Buffer[_S]:
         """The buffer at `path`, in any process, and also after a crash. Mode "r" only reads.
 
         >>> import tempfile
@@ -97,8 +100,8 @@ class Buffer(torch.utils.data.Dataset[Tensor]):
         """
         if mode not in ("r", "r+"):
             raise ValueError(f'the mode must be "r" or "r+", got {mode!r}')
-        buffer = cls.__new__(cls)
-        buffer._start_on_disk(Path(path).absolute(), mode, _checked(device), None)
+        buffer: Any = cls.__new__(cls)
+        buffer._start_on_disk(Path(path).absolute(), mode, _checked(device), None, schema)
         return buffer
 
     def _start_in_memory(self, layout: Layout, capacity: int, device: torch.device | None) -> None:
@@ -114,10 +117,14 @@ class Buffer(torch.utils.data.Dataset[Tensor]):
             self._ring = DeviceRing(layout, capacity, device)
         _in_memory.add(self)
 
-    def _start_on_disk(self, path: Path, mode: str, device: Any, layout: Layout | None) -> None:
+    def _start_on_disk(
+        self, path: Path, mode: str, device: Any, layout: Layout | None, schema: Any = Tensor
+    ) -> None:
         """A file names no classes. A `layout` with the same fields brings its own."""
         self._folder = opened = folder.Folder(path, may_write=mode == "r+")
-        if layout is not None and not layout.has_fields_of(opened.layout):
+        if schema is not Tensor:
+            layout = opened.layout.declared_by(schema)
+        elif layout is not None and not layout.has_fields_of(opened.layout):
             raise ValueError(f"the buffer at {str(path)!r} has other fields than expected")
         self._layout, self.capacity = layout or opened.layout, opened.capacity
         self.path, self.device = path, device  # type: ignore[assignment]
@@ -177,10 +184,10 @@ class Buffer(torch.utils.data.Dataset[Tensor]):
             slots = np.minimum(slots, 2**62)
         return np.array(slots, np.int64, order="C")
 
-    def _delivered(self, tree: Tensor) -> Tensor:
+    def _delivered(self, tree: Any) -> _T:
         return Tensor.to(tree, self.device) if self._moves_reads else tree
 
-    def __getitem__(self, slots: Any) -> Tensor:
+    def __getitem__(self, slots: Any) -> _T:
         tree = self._ring.read(slots)
         return self._delivered(self._ring.read(self._slots(slots)) if tree is None else tree)
 
@@ -202,7 +209,7 @@ class Buffer(torch.utils.data.Dataset[Tensor]):
         length: int | None = None,
         ends: Any = None,
         with_slots: Literal[False] = False,
-    ) -> Tensor: ...
+    ) -> _T: ...
 
     @overload
     def sample(
@@ -213,7 +220,7 @@ class Buffer(torch.utils.data.Dataset[Tensor]):
         length: int | None = None,
         ends: Any = None,
         with_slots: Literal[True],
-    ) -> tuple[Tensor, torch.Tensor]: ...
+    ) -> tuple[_T, torch.Tensor]: ...
 
     def sample(
         self,
@@ -246,7 +253,7 @@ class Buffer(torch.utils.data.Dataset[Tensor]):
             return drawn
         return (self._delivered(drawn[0]), drawn[1]) if with_slots else self._delivered(drawn)
 
-    def to_tree(self) -> Tensor:
+    def to_tree(self) -> _T:
         """A copy of all the rows, oldest first.
 
         >>> Buffer({"x": [0.0, 0.0]}, 10).to_tree().x.shape

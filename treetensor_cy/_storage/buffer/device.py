@@ -115,7 +115,7 @@ class DeviceRing:
 
     def _gather(self, slots: torch.Tensor) -> Any:
         records, shape = self.rows.index_select(0, slots.flatten()), tuple(slots.shape)
-        leaves = [getattr(field, "value", None) for field in self.layout.fields]
+        leaves: list[Any] = [getattr(field, "value", None) for field in self.layout.fields]
         if not self.is_dense:
             leaves = self.layout.codec.unpack_all_but_dense(records.cpu().numpy(), shape)
         for position, field in enumerate(self.layout.fields):

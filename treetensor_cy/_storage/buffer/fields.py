@@ -20,7 +20,7 @@ from ..._leaves.ragged.tensor import NestedTensor
 Shape = tuple[int, ...]
 DEFAULT_TEXT_BYTES = 256
 MAX_FIELD_BYTES = 2**31 - 1
-_HOW_TO_DECLARE = "declare the most that it may take, as in sizes={'key': 1000}"
+HOW_TO_DECLARE = "declare the most that it may take, as in sizes={'key': 1000}"
 
 
 def _name_of(dtype: torch.dtype) -> str:
@@ -81,7 +81,7 @@ class Dense(Field):
         is_uneven = is_list and holds_only_numbers(value) and len({np.size(x) for x in value}) > 1
         if isinstance(value, NestedTensor) or is_uneven:
             raise TypeError(
-                f"this field has one shape in all rows. For a ragged one, {_HOW_TO_DECLARE}"
+                f"this field has one shape in all rows. For a ragged one, {HOW_TO_DECLARE}"
             )
         if not is_plain(value):
             raise TypeError(f"cannot write a {type(value).__name__} into a Buffer")
@@ -178,7 +178,7 @@ class Text(Field):
         longest = max((len(item) for item in items if item), default=0)
         if longest > self.size:
             raise ValueError(
-                f"a value of {longest} bytes exceeds its size of {self.size}; {_HOW_TO_DECLARE}"
+                f"a value of {longest} bytes exceeds its size of {self.size}; {HOW_TO_DECLARE}"
             )
         return items
 
@@ -215,7 +215,7 @@ class Fixed(Field):
         if self.value is not None and not same_value(self.value, value):
             raise ValueError("a Constant belongs to the whole buffer, so a row cannot change it")
         if self.value is None and any(cell is not None for cell in cells):
-            raise ValueError(f"the example had None here. To store other values, {_HOW_TO_DECLARE}")
+            raise ValueError(f"the example had None here. To store other values, {HOW_TO_DECLARE}")
 
     def blank(self, fill: Any) -> Any:
         return self.value
@@ -258,7 +258,7 @@ def field_from(description: dict[str, Any]) -> Field:
 def describe_field(example: Any, size: int | None, text_size: int) -> dict[str, Any]:
     """For a leaf of the example row, and the size that was declared for it."""
     if isinstance(example, NestedTensor):
-        raise TypeError(f"a ragged field needs one item as its example; and {_HOW_TO_DECLARE}")
+        raise TypeError(f"a ragged field needs one item as its example; and {HOW_TO_DECLARE}")
     if isinstance(example, torch.Tensor):
         if size is not None and example.ndim == 0:
             raise ValueError("a number has no size to declare")
@@ -276,4 +276,4 @@ def describe_field(example: Any, size: int | None, text_size: int) -> dict[str, 
     if example is None:
         return {"kind": "none"}
     kind = "list" if isinstance(example, Column) else type(example).__name__
-    raise TypeError(f"a {kind} has no fixed size; {_HOW_TO_DECLARE}")
+    raise TypeError(f"a {kind} has no fixed size; {HOW_TO_DECLARE}")

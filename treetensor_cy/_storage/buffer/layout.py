@@ -11,12 +11,21 @@ import numpy as np
 
 from ..._kernels.records import Codec, Form
 from ..._leaves.column import Column
+from ..._tree.schema.stacking import Plan
 from ..._tree.tensor import Tensor
 from ..._walk import errors, paths, walk
 from ..._walk.containers import VALUE_RULES
 from ..._walk.structure import Structure
 from .. import skeleton
-from .fields import DEFAULT_TEXT_BYTES, Dense, Field, Shape, describe_field, field_from
+from .fields import (
+    DEFAULT_TEXT_BYTES,
+    HOW_TO_DECLARE,
+    Dense,
+    Field,
+    Shape,
+    describe_field,
+    field_from,
+)
 
 MISSING: Any = object()
 
@@ -53,6 +62,9 @@ class Layout:
         text_size = (
             DEFAULT_TEXT_BYTES if sizes is None or walk.is_tree(sizes) else operator.index(sizes)
         )
+        for path in Plan(tree).ragged:
+            if path not in by_path:
+                raise TypeError(f"{errors.format_path(path)} is ragged; {HOW_TO_DECLARE}")
         descriptions = []
         for position, path in enumerate(structure.paths()):
             with errors.at_path(structure, position):
@@ -72,6 +84,14 @@ class Layout:
     def arguments(self) -> tuple[Any, ...]:
         nodes = skeleton.describe(self.structure, range(len(self.fields)))
         return nodes, [field.description for field in self.fields], self.fill, self.ignore_extra
+
+    def declared_by(self, schema: Any) -> Layout:
+        """The same records, read as trees of a Schema with these very keys."""
+        tree = self.structure.build([None] * len(self.fields), Tensor)
+        structure = walk.flatten(schema._declare(tree), VALUE_RULES)[1]
+        return Layout(
+            structure, [field.description for field in self.fields], self.fill, self.ignore_extra
+        )
 
     def has_fields_of(self, other: Layout) -> bool:
         return self.dtype == other.dtype and self.structure.paths() == other.structure.paths()

@@ -1,0 +1,258 @@
+from __future__ import annotations
+
+import copy
+import dataclasses
+import io
+import pickle
+from typing import ClassVar
+
+import numpy as np
+import pytest
+import torch
+from jaxtyping import Float, Int
+
+import treetensor_cy as ttorch
+from treetensor_cy import Column, NestedTensor, Schema
+
+from .helpers import assert_same, unchanged
+
+HELLO = {"role": "user", "content": "hello"}
+
+
+class Step(Schema):
+    obs: Obs  # defined later
+    reward: torch.Tensor
+    tokens: NestedTensor
+    chat: Column
+    info: ttorch.Tensor
+    logp: torch.Tensor | None = None
+
+    def doubled(self):
+        return self.reward * 2
+
+
+class Obs(Schema):
+    joints: torch.Tensor
+    mean: torch.Tensor = dataclasses.field(default_factory=lambda: 0.5)
+    UNITS: ClassVar[str] = "rad"
+
+
+def sample(number, length=2):
+    return {
+        "chat": [HELLO] * length,
+        "obs": {"joints": np.full(2, number, np.float32)},
+        "reward": np.float32(number),
+        "tokens": [number] * length,
+        "info": {"id": number},
+    }
+
+
+def batch_of(count=3):
+    return ttorch.collate([sample(n, 1 + n) for n in range(count)], schema=Step)
+
+
+def is_step(tree):
+    return type(tree) is Step and type(tree.obs) is Obs
+
+
+def test_fields_are_converted_and_ordered(all_paths):
+    step = Step(**sample(1))
+    assert is_step(step) and list(step) == ["obs", "reward", "tokens", "chat", "info", "logp"]
+    assert (step.obs.mean, step.logp, step.doubled(), Obs.UNITS) == (0.5, None, 2, "rad")
+    ready = Step(**dict(reversed(step.items())))
+    assert list(ready) == list(step) and ready.obs is step.obs and ready.equal(step)
+    assert Obs(joints=step.reward, mean=step.reward).mean is step.reward
+
+
+@pytest.mark.parametrize("lengths", [(2, 2), (2,), (1, 3), (0, 2)])
+@pytest.mark.parametrize(
+    "join",
+    [
+        lambda samples: ttorch.collate(samples, schema=Step),
+        lambda samples: ttorch.collate([Step(**x) for x in samples]),
+        lambda samples: torch.stack([Step.from_dict(x) for x in samples]),
+        lambda samples: ttorch.stack([{"inner": Step(**x)} for x in samples]).inner,
+        lambda samples: ttorch.stack(ttorch.collate(samples, schema=Step).unbind()),
+        lambda samples: ttorch.cat([ttorch.collate([x], schema=Step) for x in samples]),
+    ],
+)
+def test_the_annotations_decide_the_kinds(lengths, join, both_paths):
+    samples = [sample(number, length) for number, length in enumerate(lengths)]
+    batch = join(samples)
+    assert is_step(batch) and batch.logp is None and batch.obs.mean.shape == (len(lengths),)
+    assert batch.tokens.lengths.tolist() == list(lengths) and batch.tokens.dtype == torch.int64
+    assert batch.chat.shape == (len(lengths),) and batch.chat == [x["chat"] for x in samples]
+
+
+def test_any_value_can_be_a_cell():
+    class Tagged(Schema):
+        tag: Column
+
+    for tags in ([{"a": 1}, {"b": 2}], [1, 2], [[1], [2]], [None, None]):
+        batch = ttorch.collate([{"tag": tag} for tag in tags], schema=Tagged)
+        assert type(batch.tag) is Column and batch.tag == ttorch.stack(batch.unbind()).tag == tags
+
+
+def test_a_dense_batch_in_a_ragged_field_is_ragged():
+    batch = batch_of()
+    for tokens in (torch.ones(3, 2), [[1, 2]] * 3, [torch.ones(2)] * 3):
+        batch.tokens = tokens
+        assert (
+            type(batch.tokens) is type(Step(**{**batch, "tokens": tokens}).tokens) is NestedTensor
+        )
+    assert type(Step(**{**sample(0), "tokens": torch.ones(2, 2)}).tokens) is torch.Tensor
+
+
+@pytest.mark.parametrize(
+    "change, message",
+    [
+        ({"rewrd": 1}, "no field 'rewrd'.*'reward'"),
+        ({"obs": {}}, r"Obs is missing joints \(at Step\.obs"),
+        ({"obs": 1.0}, r"expected a tree.*Step\.obs"),
+        ({"reward": "high"}, r"expected a tensor.*Step\.reward"),
+        ({"reward": None}, r"Step\.reward"),
+        ({"reward": {"a": 1}}, r"Step\.reward"),
+        ({"tokens": 3}, r"Step\.tokens"),
+    ],
+)
+def test_bad_fields_raise(change, message, all_paths):
+    for build in (lambda data: Step(**data), Step.from_dict):
+        with pytest.raises(TypeError, match=message):
+            build({**sample(0), **change})
+
+
+def test_assignments_are_checked_at_any_depth():
+    step = Step(**sample(0))
+    outer = ttorch.Tensor({"step": step})
+    for change in [
+        lambda: setattr(step, "rewrd", 1),
+        lambda: setattr(step, "data", 1),
+        lambda: step.__setitem__("rewrd", 1),
+        lambda: step.__setitem__(("obs", "joint"), 1),
+        lambda: step.update({"reward": 7, "obs": {"joint": 1}}),
+        lambda: step.setdefault("rewrd", 1),
+        lambda: step.pop("reward"),
+        lambda: step.clear(),
+        lambda: delattr(step.obs, "joints"),
+        lambda: setattr(step, "reward", "high"),
+        lambda: outer.__setitem__(("step", "rewrd"), 1),
+        lambda: outer.update(step={"rewrd": 1}),
+    ]:
+        with (
+            unchanged(step),
+            unchanged(outer),
+            pytest.raises((AttributeError, KeyError, TypeError)),
+        ):
+            change()
+    step.update(obs={"mean": 2}, logp=0.5)
+    step["info", "any", "key"] = 1
+    assert step.obs.mean == 2 and step.pop("logp") == 0.5 and step.logp is None and is_step(step)
+
+
+@pytest.mark.parametrize(
+    "work",
+    [
+        lambda t: t * 2 + t,
+        lambda t: t[[2, 0]],
+        lambda t: t[0],
+        lambda t: t.chunk(2)[1],
+        lambda t: t.to("meta", torch.half),
+        lambda t: t.map(torch.abs),
+        lambda t: t.omit("logp"),
+        lambda t: t.to_padded()[0],
+        lambda t: t[0].new_batch(2),
+        lambda t: next(t.minibatches(2, shuffle=True)),
+        lambda t: ttorch.tensor(t),
+        lambda t: ttorch.stack_union([t[0], t[0]])[0],
+        lambda t: copy.copy(t),
+        lambda t: copy.deepcopy(t),
+        lambda t: pickle.loads(pickle.dumps(t)),
+        lambda t: ttorch.pytree.tree_map(lambda x: x, t),
+        lambda t: dataclasses.replace(t),
+    ],
+)
+def test_operations_keep_the_class(work, both_paths):
+    result, plain = work(batch_of()), work(ttorch.Tensor(batch_of().to_dict()))
+    assert is_step(result) and result.shape.omit("logp") == plain.shape.omit("logp", strict=False)
+
+
+def test_losing_a_required_field_gives_a_plain_tree():
+    batch = batch_of()
+    for result in (batch.omit("reward"), batch.pick("obs"), batch.rename(reward="r")):
+        assert type(result) is ttorch.Tensor and type(result.obs) is Obs
+    for result in (batch.omit(("obs", "mean")), batch.flatten_keys(), batch.floats()):
+        assert type(result) is ttorch.Tensor
+
+
+def test_inheritance_local_names_and_post_init():
+    class Goal(Schema):
+        at: torch.Tensor
+
+    class WithGoal(Obs):
+        goal: Goal | None = None
+        stats: ttorch.Constant = (1, 2)
+
+        def __post_init__(self):
+            self.joints = self.joints.float()
+
+    obs = WithGoal(joints=[1], goal={"at": 2})
+    assert list(obs) == ["joints", "mean", "goal", "stats"] and type(obs.goal) is Goal
+    assert obs.joints.dtype == torch.float32 and obs.stats.value == (1, 2)
+    assert Step(**{**sample(0), "obs": obs}).obs is obs
+
+
+class Arm(Schema):
+    joints: Float[torch.Tensor, "*batch 7"]  # noqa: F722
+    mode: Int[torch.Tensor, "*batch"] | None = None  # noqa: F722
+
+
+def test_jaxtyping_annotations():
+    arm = Arm(joints=np.ones((2, 7)), mode=[0, 1])
+    for fields in ({"joints": torch.ones(2, 6)}, {"joints": arm.joints, "mode": [0, 1, 2]}):
+        with pytest.raises(TypeError, match=rf"Arm\.{list(fields)[-1]}"):
+            Arm(**fields)
+    with pytest.raises(TypeError, match="dtype"):
+        arm.joints = arm.joints.long()
+
+
+def test_storage(tmp_path):
+    batch, file = batch_of(), io.BytesIO()
+    torch.save(batch, file)
+    ttorch.save_file(batch, tmp_path / "file")
+    with pytest.raises(TypeError, match="tokens is ragged"):
+        ttorch.Buffer(batch[0], 5, sizes={"chat": 200})
+    buffer = ttorch.Buffer(
+        Step(**sample(0)), 5, tmp_path / "rows", sizes={"tokens": 3, "chat": 200}
+    )
+    buffer.extend(batch[:2].to(torch.float32, floats_only=True))
+    buffer.add(batch[2])
+    for loaded in (
+        torch.load(io.BytesIO(file.getvalue())),
+        ttorch.load_file(tmp_path / "file", schema=Step),
+        pickle.loads(pickle.dumps(buffer)).to_tree(),
+        ttorch.Buffer.open(buffer.path, schema=Step).to_tree(),
+    ):
+        assert is_step(loaded)
+        assert_same(loaded.double(), batch.double())
+    with pytest.raises(TypeError, match="fields"):
+        ttorch.Buffer.open(buffer.path, schema=Obs)
+
+
+def test_compile_and_transforms():
+    class Fresh(Schema):  # first built inside the graph
+        obs: Obs
+        value: torch.Tensor
+        logp: torch.Tensor | None = None
+
+    def work(obs):
+        result = Fresh(obs=obs * 2, value=obs.joints.sum(-1) + obs.mean)
+        result.logp = result.value.neg()
+        return torch.stack([result, result])[0]
+
+    obs = Obs(joints=torch.ones(3, 2), mean=torch.ones(3))
+    for result in (
+        torch.compile(work, fullgraph=True, backend="eager")(obs),
+        torch.vmap(work)(obs),
+    ):
+        assert (type(result), type(result.obs)) == (Fresh, Obs) and result.logp.tolist() == [-3] * 3
+    assert type(torch.func.grad(lambda tree: tree.sum())(obs)) is Obs

@@ -1,0 +1,1 @@
+"""Writes the stubs of the generated names: `python -m treetensor_cy._stubs`."""

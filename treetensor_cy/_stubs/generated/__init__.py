@@ -1,0 +1,1 @@
+"""Base classes that exist only for type checkers."""

@@ -1,0 +1,1 @@
+"""Trees whose fields are declared."""
