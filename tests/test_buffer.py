@@ -122,7 +122,7 @@ def test_random_programs_beside_a_list(seed, new_buffer, both_paths):
     "change, error, message",
     [
         ({"name": "é" * 129}, ValueError, "258 bytes.*at name"),
-        ({"name": "\ud800"}, UnicodeError, "surrogates"),
+        ({"name": "\ud800"}, ValueError, "surrogates.*at name"),
         ({"name": 3}, TypeError, "at name"),
         ({"nmae": "a"}, KeyError, "extra nmae"),
         ({"obs": {"x": 0.0}}, KeyError, r"missing obs\.flag"),
@@ -178,8 +178,10 @@ def test_missing_and_extra_keys_by_option(new_buffer):
     buffer.add({"r": 1.0, "info": {"score": 3, 5: object()}})
     buffer.extend({"r": [2.0], "other": "text"})
     assert buffer[:].info.score.tolist() == [3, -1] and buffer[:].info.cause == [None, None]
-    with pytest.raises(TypeError, match="score"):
+    with pytest.raises(ValueError, match="fill=nan.*score"):
         new_buffer(example, 4, fill=float("nan"))
+    with pytest.raises(KeyError, match="info cannot be a list"):
+        buffer.extend({"r": [1.0], "info": [{"score": 1}]})
 
 
 def test_classes_and_constants_are_kept(new_buffer):
@@ -190,6 +192,26 @@ def test_classes_and_constants_are_kept(new_buffer):
     assert type(row.state) is State and row.stats == example["stats"]
     with pytest.raises(KeyError, match="other fields"):
         buffer.add({**example, "state": collections.namedtuple("State", "c h")(0, 0)})
+    with pytest.raises(TypeError, match="tuple of batches"):
+        buffer.extend({**example, "state": [State(1, 2), State(3, 4)]})
+
+
+def test_a_namedtuple_from_a_file_pickles_and_pairs_with_the_original(tmp_path):
+    buffer = Buffer({"state": State(0, 0)}, 4, tmp_path / "rows")
+    buffer.add({"state": State(1, 2)})
+    reopened = pickle.loads(pickle.dumps(Buffer.open(buffer.path)))
+    assert ttorch.cat([buffer[:], pickle.loads(pickle.dumps(reopened[:]))]).state.c.tolist() == [
+        2,
+        2,
+    ]
+
+
+def test_chats_that_all_happen_to_be_empty():
+    buffer = Buffer({"chat": ["a"]}, 4, sizes={"chat": 20})
+    buffer.extend(ttorch.collate([{"chat": []}] * 2))
+    assert buffer[:].chat == [[], []]
+    with pytest.raises(ValueError, match="give it an item"):
+        Buffer({"chat": []}, 4, sizes={"chat": 20})
 
 
 def test_samples_are_uniform_and_follow_the_generator(new_buffer):
@@ -305,7 +327,7 @@ def test_damage_is_found_before_it_does_harm(name, on_disk):
     assert_rows(Buffer.open(on_disk).to_tree(), [row_of(1), row_of(2)])
 
 
-@pytest.mark.parametrize("word", [1, 2, 3, 7])
+@pytest.mark.parametrize("word", [1, 2, 3, 7, 8])
 def test_a_damaged_state(word, on_disk):
     np.load(on_disk / "state.npy", mmap_mode="r+")[word] = -5
     with pytest.raises(ValueError, match="damaged"):

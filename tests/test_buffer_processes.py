@@ -8,6 +8,7 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from torch.utils.data import DataLoader
 
 from treetensor_cy import Buffer
 
@@ -28,6 +29,8 @@ def test_what_a_dead_writer_left_in_the_journal_is_finished(tmp_path):
     np.load(tmp_path / "rows/rows.npy", mmap_mode="r+")["x"][0, 0] = 4
     state[2:7], state[512:514] = (5, 1, 0, 16, 4), 4  # the first of two rows, half copied
     assert Buffer.open(buffer.path, "r").to_tree().x.tolist() == [[2, 2], [3, 3], [4, 4]]
+    Buffer.open(buffer.path)
+    assert np.load(tmp_path / "rows/rows.npy")["x"][0].tolist() == [4, 4]
     buffer.add({"x": [9, 9]})
     assert buffer.to_tree().x.tolist() == [[3, 3], [4, 4], [9, 9]]
     assert buffer.sample(50, length=2).x[..., 0].unique(dim=0).tolist() == [[3, 4]]
@@ -63,3 +66,10 @@ def test_a_forked_copy_in_memory_is_not_written(capfd):
     child.start()
     child.join()
     assert child.exitcode == 1 and "give it a path" in capfd.readouterr().err
+
+
+def test_spawned_workers_read_a_copy_of_a_buffer_in_memory():
+    buffer = Buffer({"x": 0}, 4)
+    buffer.extend({"x": [1, 2]})
+    loader = DataLoader(buffer, 2, num_workers=1, multiprocessing_context="spawn")
+    assert [batch.x.tolist() for batch in loader] == [[1, 2]]

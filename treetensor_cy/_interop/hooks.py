@@ -11,7 +11,7 @@ from torch.utils.data._utils.collate import default_collate_fn_map
 from .._leaves.column import restore_column
 from .._leaves.constant import Constant
 from .._leaves.ragged.tensor import restore_nested
-from .._storage import pickling
+from .._storage import file_format, pickling
 from .._storage.buffer import buffer
 from .._tree import base
 from .._tree.tensor import Tensor
@@ -37,5 +37,12 @@ def install() -> None:
     patches.install()
     default_collate_fn_map[base.Tree] = loading.collate_trees
     torch.serialization.add_safe_globals(
-        [pickling.restore_tree, restore_column, restore_nested, Constant, buffer.restore_buffer]
+        [
+            pickling.restore_tree,
+            restore_column,
+            restore_nested,
+            Constant,
+            buffer.restore_buffer,
+            file_format.loaded_namedtuple,
+        ]
     )

@@ -22,7 +22,7 @@ import torch
 cnp.import_array()
 
 cdef enum:
-    MAX_BREAKS = 504
+    MAX_BREAKS = 503
     TRIES_PER_WINDOW = 64
 
 
@@ -35,6 +35,7 @@ cdef struct State:  # stored in files
     int64_t stop_byte
     int64_t pending_added
     int64_t break_count
+    int64_t call_start    # what `added` was before the latest call
     int64_t breaks[MAX_BREAKS]  # numbers of rows that follow an unfinished call, in a ring
 
 
@@ -121,8 +122,8 @@ cdef class Ring:
         self.rows[: len(records)] = records
         self.state.added = self.state.call_end = added
 
-    def check(self):
-        while not self.enter(False):
+    def check(self, bint repairs):
+        while not self.enter(repairs):
             pass
         self.leave()
 
@@ -139,7 +140,7 @@ cdef class Ring:
         if not self.lock.acquire(to_write):
             return False
         cdef State* state = self.state
-        cdef bint is_sound = 0 <= state.added <= state.call_end < 1LL << 62
+        cdef bint is_sound = 0 <= state.call_start <= state.added <= state.call_end < 1LL << 62
         is_sound &= state.break_count >= 0 and 0 <= state.pending_slot <= self.length()
         if state.pending_slot:
             is_sound &= 0 <= state.first_byte <= state.stop_byte <= self.codec.size
@@ -211,7 +212,7 @@ cdef class Ring:
         if not self.enter_with_room(count):
             return -1
         cdef int64_t first = self.state.added % self.capacity, slot = first, row
-        self.state.call_end = self.state.added + count
+        self.state.call_start, self.state.call_end = self.state.added, self.state.added + count
         then()
         for row in range(count):
             self.write_row(slot, row, True)
@@ -336,8 +337,10 @@ cdef class Ring:
         return reading.tree()
 
     cdef bint is_window(self, int64_t first, int64_t length, vector[Flag]& ends, char* patched):
-        cdef int64_t k
-        for k in range(min(self.state.break_count, <int64_t>MAX_BREAKS)):
+        cdef int64_t k, count = self.state.break_count
+        if count > MAX_BREAKS and first < self.state.breaks[count % MAX_BREAKS]:
+            return False  # the breaks among such old rows are forgotten
+        for k in range(min(count, <int64_t>MAX_BREAKS)):
             if first < self.state.breaks[k] < first + length:
                 return False
         for k in range(first, first + length - 1 if not ends.empty() else first):

@@ -114,6 +114,8 @@ def plain_value(value: Any) -> Any:
         return [plain_value(item) for item in value]
     if type(value) is dict and all(type(key) is str for key in value):
         return {key: plain_value(item) for key, item in value.items()}
+    if type(value) is dict:
+        raise TypeError("cannot store a dict with a key that is no string; use torch.save")
     if value is None or type(value) in (str, bool, int, float):
         return value
     raise TypeError(f"cannot store an object of type {type(value).__name__}; use torch.save")

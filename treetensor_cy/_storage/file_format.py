@@ -16,7 +16,9 @@ The description is `{"version": 1, "tree": node}`, and a node is an object with 
 from __future__ import annotations
 
 import collections
+import copyreg
 import json
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -27,6 +29,7 @@ from .._tree.tensor import Tensor
 from .._walk import errors
 from .._walk.containers import is_namedtuple
 from .._walk.node import Node
+from .._walk.stored_names import stored_as
 from .._walk.structure import flatten
 from . import skeleton
 
@@ -112,6 +115,24 @@ def parse(description: str) -> dict[str, Any]:
     return document["tree"]
 
 
+class _LoadedType(type):
+    """Of a class that was made from a file. No module has it, so it pickles as its description."""
+
+
+@stored_as("treetensor_cy._stored")
+def loaded_namedtuple(name: str, fields: tuple[str, ...]) -> type:
+    """Named in pickles: keep its parameters."""
+    if (name, fields) not in _LOADED:
+        base = collections.namedtuple(name, fields, rename=True)  # type: ignore[misc]
+        _LOADED[name, fields] = loaded = _LoadedType(name, (base,), {"__slots__": ()})
+        return loaded
+    return _LOADED[name, fields]
+
+
+_LOADED: weakref.WeakValueDictionary[Any, type] = weakref.WeakValueDictionary()
+copyreg.pickle(_LoadedType, lambda cls: (loaded_namedtuple, (cls.__name__, cls._fields)))  # type: ignore[attr-defined]
+
+
 class Stored:
     """A leaf that has not been read yet."""
 
@@ -140,7 +161,7 @@ def _from_json(node: dict[str, Any], leaves: list[Stored], depth: int) -> Any:
     if not are_names or len(keys) != len(children):
         raise ValueError("the keys do not fit the children")
     if kind == "namedtuple":
-        return collections.namedtuple(node["name"], keys, rename=True), children, None
+        return loaded_namedtuple(node["name"], tuple(keys)), children, None
     if kind != "mapping":
         raise ValueError(f"unknown node {kind!r:.20}")
     return "Tensor", dict(zip(keys, children)), None

@@ -117,7 +117,7 @@ class Tree(Node):
         return walk.children(self._convert_beside({name: value}))[name]
 
     def _adopt_below(self, path: Path, value: Any) -> Any:
-        """As `_adopt`, but by the node that will hold the value if that one has rules of its own."""
+        """As `_adopt`, but by the node that will hold the value, if that has rules of its own."""
         parent, depth = paths.find(self, path[:-1])
         if not isinstance(parent, Tree):  # a tuple, say, which the nearest tree node holds
             return Tree._adopt(self, path, value)

@@ -142,6 +142,11 @@ def is_namedtuple(cls: type) -> bool:
     return issubclass(cls, tuple) and hasattr(cls, "_fields") and hasattr(cls, "_make")
 
 
+def have_same_fields(left: Any, right: Any) -> bool:
+    """In two named types that differ otherwise, a position may mean another field."""
+    return is_namedtuple(left) and is_namedtuple(right) and left._fields == right._fields
+
+
 def is_sequence(cls: type) -> bool:
     """Whether its items are values of their own, unlike those of a string."""
     whole = (str, bytes, bytearray, memoryview, UserString, PerRow)

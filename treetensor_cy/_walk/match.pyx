@@ -56,7 +56,7 @@ cdef class Matcher:
                 if not same_type or context[0] != <object>entry.context:
                     return self.clash(at, obj)
             elif entry.tag == OTHER and not same_type and not mapping:
-                lenient = False  # two different named types: positions may mean other fields
+                lenient = lenient and containers.have_same_fields(type(obj), <object>entry.cls)
         else:
             children = open_node(obj) if tag == TREE else obj
         if not (same_type or lenient or (mapping and entry.mapping)):

@@ -22,6 +22,7 @@ from .containers import (
     Fields,
     Leading,
     classify_tree,
+    have_same_fields,
     is_tuple_of_parts,
 )
 from .errors import Path
@@ -130,7 +131,8 @@ class Structure:
         if container.has_context:
             return type(obj) is self.cls and _take(obj)[1] == self.context
         is_named = not isinstance(classify_tree(self.cls), int)
-        return type(obj) is self.cls or container.is_mapping or not is_named
+        is_alike = type(obj) is self.cls or have_same_fields(type(obj), self.cls)
+        return is_alike or container.is_mapping or not is_named
 
     def match(self, obj: Any, broadcast: bool, own: list[Any], out: list[Any]) -> None:
         if self.parts is None:

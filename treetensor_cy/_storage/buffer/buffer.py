@@ -164,6 +164,8 @@ class Buffer(torch.utils.data.Dataset[_T]):
         """
         if self._why_read_only:
             raise self._refusal()
+        if self._layout.tuple_paths:
+            self._layout.check_tuples(batch)
         slots = self._ring.append(batch, True)
         if slots is None:
             values = self._layout.values_of(batch)
@@ -198,6 +200,8 @@ class Buffer(torch.utils.data.Dataset[_T]):
         if self._why_read_only:
             raise self._refusal()
         slots, values = self._slots(slots), self._layout.values_of(rows, is_partial=True)
+        if slots.ndim:
+            self._layout.check_tuples(rows)
         self._ring.update(slots, self._encode(values, slots.shape, True))
 
     @overload
@@ -241,8 +245,12 @@ class Buffer(torch.utils.data.Dataset[_T]):
         >>> buffer.sample(1, length=2, ends="done").t
         tensor([[0, 1]])
         """
-        if size < 0 or (length < 1 if length is not None else ends is not None):
-            raise ValueError("the size cannot be negative, and windows need a length of at least 1")
+        if operator.index(size) < 0:
+            raise ValueError(f"the size of a sample cannot be negative, got {size}")
+        if operator.index(length) < 1 if length is not None else ends is not None:
+            raise ValueError("windows need a length of at least 1")
+        if generator is not None and not isinstance(generator, torch.Generator):
+            raise TypeError(f"expected a torch.Generator, got {type(generator).__name__}")
         flags = () if ends is None else self._layout.flags_at(ends)
         source = generator if self._is_on_device else draw_seed(generator)
         drawn = self._ring.sample(size, length, flags, source, with_slots)
@@ -349,7 +357,7 @@ def restore_buffer(
     if len(records) != min(added, capacity):
         raise ValueError("the pickled Buffer's rows do not fit its count")
     buffer._start_in_memory(layout, capacity, _checked(device))
-    buffer._ring.restore(records.cpu().numpy(), added)
+    buffer._ring.restore(torch.as_tensor(records).cpu().numpy(), added)
     return buffer
 
 
@@ -361,7 +369,9 @@ def _receive(restore: Any, arguments: Any) -> Buffer:
 
 
 def reduce_between_processes(buffer: Buffer) -> tuple[Any, ...]:
-    return _receive, buffer.__reduce__()
+    # As an array: a tensor would go by shared memory, which is freed before the child starts.
+    restore, arguments = buffer.__reduce__()
+    return _receive, (restore, [x.numpy() if torch.is_tensor(x) else x for x in arguments])
 
 
 def _after_fork() -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import re
 from typing import Any
 
 import numpy as np
@@ -98,6 +99,8 @@ class Dense(Field):
         return tensor.expand(wanted if tensor.ndim > len(self.shape) else self.shape)
 
     def blank(self, fill: Any) -> Any:
+        if self.dtype == torch.bool:
+            return fill == 1
         is_whole = not (self.dtype.is_floating_point or self.dtype.is_complex)
         return int(fill) if is_whole and float(fill).is_integer() else fill
 
@@ -165,6 +168,8 @@ class Text(Field):
             raise TypeError(
                 f"cannot write {type(cell).__name__} into a field of {self.holds.__name__}"
             )
+        if isinstance(cell, str) and re.search("[\ud800-\udfff]", cell):
+            raise ValueError("UTF-8 cannot hold this string's surrogates")
         return cell.encode() if isinstance(cell, str) else bytes(cell)  # type: ignore[call-overload]
 
     def encode(self, value: Any, rows: Shape) -> Any:
@@ -195,6 +200,10 @@ class Json(Text):
     def _as_bytes(self, cell: Any) -> bytes:
         plain = plain_value(cell.tolist() if isinstance(cell, Column) else cell)
         return json.dumps(plain, ensure_ascii=False, separators=(",", ":")).encode()
+
+    def encode(self, value: Any, rows: Shape) -> Any:
+        is_numbers = isinstance(value, (torch.Tensor, NestedTensor))  # as empty lists become
+        return super().encode(value.tolist() if is_numbers else value, rows)
 
     def decode(self, items: list[Any], rows: Shape) -> Any:
         return from_array(as_cells(item and json.loads(item) for item in items).reshape(rows))
@@ -262,6 +271,8 @@ def describe_field(example: Any, size: int | None, text_size: int) -> dict[str, 
     if isinstance(example, torch.Tensor):
         if size is not None and example.ndim == 0:
             raise ValueError("a number has no size to declare")
+        if size is not None and example.shape == (0,) and example.is_floating_point():
+            raise ValueError("an empty list does not say what the field holds; give it an item")
         shape = list(example.shape) if size is None else [size, *example.shape[1:]]
         kind = "tensor" if size is None else "ragged"
         return {"kind": kind, "dtype": _name_of(example.dtype), "shape": shape}

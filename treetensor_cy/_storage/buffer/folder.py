@@ -65,6 +65,7 @@ def create(path: Path, layout: Layout, capacity: int) -> None:
     exists = FileExistsError(errno.EEXIST, "it exists; use Buffer.open to go on with it", str(path))
     if os.path.lexists(path):
         raise exists
+    os.stat(path.parent)  # the usual error, with its name
     nodes = skeleton.describe(layout.structure, range(len(layout.fields)))
     tree = file_format.to_json(nodes, lambda number, _: layout.fields[number].description, ())
     options = {"capacity": capacity, "fill": layout.fill, "ignore_extra": layout.ignore_extra}
@@ -157,7 +158,7 @@ class Folder:
         )
         lock = FileLock(str(self.path / LOCK), self.may_write, descriptors)
         ring = Ring(codec, rows.reshape(self.capacity, -1), state, lock, self.reserve)
-        ring.check()
+        ring.check(repairs=self.may_write)
         return ring
 
     def reserve(self, count: int) -> int:

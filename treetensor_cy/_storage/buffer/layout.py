@@ -42,10 +42,15 @@ class Layout:
             with errors.at_path(structure, position):
                 self.fields.append(field := field_from(description))
                 field.name = errors.format_path(structure.path(position))
-                if fill is not None:
-                    field.encode(field.blank(fill), ())
+        try:
+            self.encode([] if fill is None else [MISSING] * len(self.fields), ())
+        except (TypeError, RuntimeError) as error:
+            raise ValueError(f"fill={fill!r} does not suit every field: {error}") from None
         self.dtype = self._place_fields()
         self.codec = Codec(structure, self.fields, self.dtype.itemsize, Tensor, Column)
+        self._example = structure.build([None] * len(self.fields), Tensor)
+        nodes = {path[:end] for path in structure.paths() for end in range(len(path))}
+        self.tuple_paths = [p for p in nodes if isinstance(paths.get(self._example, p), tuple)]
         self._positions = structure.fold(
             int, lambda _, parts, __: parts if isinstance(parts, dict) else dict(enumerate(parts))
         )
@@ -87,8 +92,7 @@ class Layout:
 
     def declared_by(self, schema: Any) -> Layout:
         """The same records, read as trees of a Schema with these very keys."""
-        tree = self.structure.build([None] * len(self.fields), Tensor)
-        structure = walk.flatten(schema._declare(tree), VALUE_RULES)[1]
+        structure = walk.flatten(schema._declare(self._example), VALUE_RULES)[1]
         return Layout(
             structure, [field.description for field in self.fields], self.fill, self.ignore_extra
         )
@@ -145,8 +149,11 @@ class Layout:
             raise KeyError(
                 f"{errors.format_path(path)} should be a node, not {type(value).__name__}"
             )
+        is_keyed = isinstance(next(iter(positions), ""), str)
+        if parts and is_keyed == isinstance(value, (list, tuple)):
+            raise KeyError(f"{errors.format_path(path)} cannot be a {type(value).__name__}")
         names = getattr(value, "_fields", ())
-        if names and names != getattr(self._node_type(path), "_fields", names):
+        if names and names != getattr(paths.get(self._example, path), "_fields", names):
             raise KeyError(f"the namedtuple at {errors.format_path(path)} has other fields")
         for key, part in (parts or {}).items():
             if key in positions:
@@ -154,8 +161,15 @@ class Layout:
             else:
                 extra.append((*path, key))
 
-    def _node_type(self, path: errors.Path) -> type:
-        return type(paths.get(self.structure.build([None] * len(self.fields)), path))
+    def check_tuples(self, batch: Any) -> None:
+        """For several rows, where a list that faces a tuple may be meant as those rows."""
+        for path in self.tuple_paths:
+            value, depth = paths.find(batch, path)
+            if depth == len(path) and isinstance(value, list):
+                raise TypeError(
+                    f"{errors.format_path(path)} must be a tuple of batches, not a list; "
+                    "ttorch.collate(rows) makes one"
+                )
 
     def count_rows(self, values: list[Any]) -> int:
         counts: dict[int, list[errors.Path]] = {}
@@ -164,7 +178,9 @@ class Layout:
                 count = None if value is MISSING else field.count_rows(value)
             if count is not None:
                 counts.setdefault(count, []).append(self.structure.path(position))
-        if len(counts) != 1:
+        if not counts:
+            raise ValueError("nothing in the batch says how many rows it has")
+        if len(counts) > 1:
             listed = [f"{count} at {errors.format_paths(where)}" for count, where in counts.items()]
             raise ValueError(f"the batch has no common first dimension: {'; '.join(listed)}")
         return min(counts)
