@@ -238,7 +238,7 @@ def test_a_batch_of_a_data_loader_is_one_gather(monkeypatch):
 @needs_fast_paths
 def test_plain_rows_need_no_python(monkeypatch):
     buffer, batch = Buffer(row_of(0), 8), batch_of([row_of(1), row_of(2)])
-    monkeypatch.setattr(buffer, "_layout", None)
+    monkeypatch.setattr(buffer._layout, "values_of", None)
     buffer.add({**row_of(1), "obs": {"flag": 1, "x": np.ones((2, 3))}})
     buffer.extend(batch)
     assert len(buffer) == 3

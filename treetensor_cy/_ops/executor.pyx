@@ -237,7 +237,7 @@ cdef class Executor:
 cdef object schema_that_stacks(sample, family, int depth):
     """A Schema in this sample that declares a ragged field or a Column, or None."""
     cdef int tag = tag_of(RULES, sample)
-    if tag == TREE and type(sample) is not family and type(sample)._is_declared:
+    if tag == TREE and type(sample) is not family and type(sample)._may_decide_stacking:
         if type(sample)._decides_stacking():
             return type(sample)
     if depth > MAX_DEPTH:

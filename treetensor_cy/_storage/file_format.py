@@ -130,7 +130,7 @@ def loaded_namedtuple(name: str, fields: tuple[str, ...]) -> type:
 
 
 _LOADED: weakref.WeakValueDictionary[Any, type] = weakref.WeakValueDictionary()
-copyreg.pickle(_LoadedType, lambda cls: (loaded_namedtuple, (cls.__name__, cls._fields)))  # type: ignore[attr-defined]
+copyreg.pickle(_LoadedType, lambda cls: (loaded_namedtuple, (cls.__name__, cls._fields)))  # type: ignore[attr-defined, arg-type, return-value]
 
 
 class Stored:

@@ -82,6 +82,7 @@ class Tree(Node):
     # Leaves of exactly this type need no conversion.
     _ready: ClassVar[type | None] = None
     _is_declared: ClassVar[bool] = False  # its class says which keys it has
+    _may_decide_stacking: ClassVar[bool] = False  # see `Schema._decides_stacking`
     _holds_data: ClassVar[bool] = False  # tensors or arrays, rather than Python values
 
     def __init_subclass__(cls, **kwargs: Any) -> None:

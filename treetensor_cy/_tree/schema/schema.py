@@ -59,6 +59,7 @@ def _resolve(cls: Any) -> bool:
     for base in reversed(cls.__mro__):
         if "_declaration" in vars(base):
             fields.update(base._declaration.fields())
+    cls._may_decide_stacking = any(f.kind in (NestedTensor, Column) for f in fields.values())
     cls._resolved = fields
     cls._has_array_types = any(field.array_type for field in fields.values())
     is_plain = not cls._has_array_types and not hasattr(cls, "__post_init__")
@@ -97,6 +98,7 @@ class Schema(Tensor):
         while frame.f_code.co_name in ("__init_subclass__", "__new__"):
             frame = frame.f_back
         cls._declaration, cls._resolved = _Declaration(cls, frame.f_locals), None
+        cls._may_decide_stacking = True
         super().__init_subclass__(**kwargs)
         torch.serialization.add_safe_globals([cls])
 
@@ -225,12 +227,10 @@ class Schema(Tensor):
 
     @classmethod
     def _decides_stacking(cls) -> bool:
-        if "_has_row_kinds" not in vars(cls):
-            kinds = [field.kind for field in cls._fields_by_name().values()]
-            cls._has_row_kinds = NestedTensor in kinds or Column in kinds
-        return cls._has_row_kinds
+        """Whether it has a ragged field or a Column, whose kind a sample's values do not show."""
+        cls._fields_by_name()
+        return cls._may_decide_stacking
 
-    _has_row_kinds: ClassVar[bool]
     _stack = staticmethod(stack_declared)
 
     if TYPE_CHECKING:
