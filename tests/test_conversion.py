@@ -363,3 +363,12 @@ def test_a_ragged_field_lends_its_length_to_no_list():
 
 def test_a_column_compares_with_an_array_row_by_row():
     assert (Column(["a", None]) == np.array(["a", "b"])).tolist() == [True, False]
+
+
+def test_a_dict_stays_one_cell_in_a_row():
+    batch = T({"y": [0, 1], "info": [{"src": "a"}, {2: "b"}]})
+    assert ttorch.stack([(row * 1).clone() for row in batch.unbind()]).info == batch.info
+    assert T(batch[0]).new_batch(3).info == [None] * 3
+    batch[0] = batch[1]
+    batch[1] = {"y": 5, "info": {}}
+    assert batch.info == [{2: "b"}, {}]

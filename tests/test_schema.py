@@ -71,6 +71,7 @@ def test_fields_are_converted_and_ordered(all_paths):
         lambda samples: ttorch.collate(samples, schema=Step),
         lambda samples: ttorch.collate([Step(**x) for x in samples]),
         lambda samples: torch.stack([Step.from_dict(x) for x in samples]),
+        lambda samples: ttorch.collate([(Step(**x), 0) for x in samples])[0],
         lambda samples: ttorch.stack([{"inner": Step(**x)} for x in samples]).inner,
         lambda samples: ttorch.stack(ttorch.collate(samples, schema=Step).unbind()),
         lambda samples: ttorch.cat([ttorch.collate([x], schema=Step) for x in samples]),
@@ -256,3 +257,47 @@ def test_compile_and_transforms():
     ):
         assert (type(result), type(result.obs)) == (Fresh, Obs) and result.logp.tolist() == [-3] * 3
     assert type(torch.func.grad(lambda tree: tree.sum())(obs)) is Obs
+
+
+def test_post_init_runs_once(tmp_path):
+    class Scaled(Schema):
+        x: torch.Tensor
+        weight: torch.Tensor = 1.0
+
+        def __post_init__(self):
+            self.x = self.x / 2
+
+    row = Scaled(x=2.0)
+    ttorch.save_file(row, tmp_path / "file")
+    again = [Scaled.from_dict(row), ttorch.load_file(tmp_path / "file", schema=Scaled)]
+    again += [ttorch.collate([sample], schema=Scaled) for sample in (row, {"x": 2.0})]
+    assert [tree.x.item() for tree in again] == [1] * 4
+    assert dataclasses.replace(row, weight=3).to_dict() == {"x": 1, "weight": 3}
+    with pytest.raises(TypeError, match="missing weight"):
+        ttorch.load_file(tmp_path / "file", paths=["x"], schema=Scaled)
+
+
+def test_collate_reads_each_value_as_its_field_says():
+    class Graph(Schema):
+        nodes: NestedTensor
+        label: torch.Tensor
+        classes: ttorch.Constant
+
+    samples = [{"nodes": torch.ones(n, 4), "label": (0, 1, 0), "classes": ["a"]} for n in (2, 3)]
+    for given in (samples, [Graph(**sample) for sample in samples]):
+        batch = ttorch.collate(given, schema=Graph)
+        assert batch.nodes.lengths.tolist() == [2, 3] and batch.label.shape == (2, 3)
+        assert batch.classes.value == ["a"]
+
+
+def test_an_unset_field_passes_through_transforms(tmp_path):
+    class Partly(Schema):
+        joints: torch.Tensor
+        mean: torch.Tensor | None = None
+
+    tree = Partly(joints=torch.ones(2))
+    assert torch.vmap(lambda row: row * 2)(tree).to_dict()["mean"] is None
+    assert torch.func.grad(lambda tree: tree.sum())(tree).joints.tolist() == [1, 1]
+    ttorch.Buffer(tree, 4, tmp_path / "rows").add({"joints": [1, 2]})
+    with pytest.raises(TypeError, match=r"Obs\.mean is no Tensor"):
+        ttorch.Buffer.open(tmp_path / "rows", schema=Obs)

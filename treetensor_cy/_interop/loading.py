@@ -76,7 +76,7 @@ def collate(samples: Sequence[Any], ragged: Keys = False, *, schema: Any = None)
     if schema is not None or isinstance(samples[0], Schema):
         plan = Plan(samples[0], schema)
         batch = plan.stack(collate, samples, ragged, plan.columns)
-        return batch if schema is None else schema.from_dict(Tensor.to_dict(batch))
+        return batch if schema is None else schema.from_dict(batch)
     are_trees = {*map(type, samples)} == {dict} or all(map(walk.is_tree, samples))
     named = paths.named_by(ragged)
     if tuple in map(type, walk.leaves_of(samples[0])):

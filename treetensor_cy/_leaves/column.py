@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from copy import deepcopy
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 import torch
@@ -152,6 +152,10 @@ class Column(cells.ColumnBase, Sequence):
     def __iter__(self) -> Iterator[Any]:
         return iter(self.to_array()) if self.ndim == 1 else (self[i] for i in range(len(self)))
 
+    @overload  # type: ignore[override]
+    def __eq__(self, other: Column | list[Any]) -> bool: ...  # type: ignore[overload-overlap]
+    @overload
+    def __eq__(self, other: object) -> torch.Tensor: ...
     def __eq__(self, other: object) -> Any:
         """One bool against a list or a Column; against any other value, a tensor of them."""
         if isinstance(other, (Column, list)):
@@ -162,6 +166,10 @@ class Column(cells.ColumnBase, Sequence):
             return torch.tensor(found, dtype=torch.bool, device="cpu").view(self._shape)
         return self.isin([other])
 
+    @overload  # type: ignore[override]
+    def __ne__(self, other: Column | list[Any]) -> bool: ...  # type: ignore[overload-overlap]
+    @overload
+    def __ne__(self, other: object) -> torch.Tensor: ...
     def __ne__(self, other: object) -> Any:
         is_equal = self == other
         return not is_equal if isinstance(is_equal, bool) else ~is_equal

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic
 
 import numpy as np
 import torch
 from torch.utils import _pytree
+from typing_extensions import TypeVar
 
 from .._walk import containers, walk
 from .._walk.containers import TENSOR, PerBatch
@@ -15,7 +16,7 @@ from .column import same_value
 from .protocol import Facts, LabelKind, Replacement, plain_value
 from .rows import RowChange
 
-_V = TypeVar("_V")
+_V = TypeVar("_V", default=Any)
 
 
 class Constant(PerBatch, Generic[_V]):

@@ -13,7 +13,7 @@ from .._leaves.kinds import label_kind
 from .._leaves.labels import all_same
 from .._leaves.rows import RowChange, uploaded
 from .._table.rules import Rule
-from .._walk import paths, walk
+from .._walk import errors, paths, walk
 from .._walk.call import Call
 from .._walk.containers import Leading
 from .._walk.traced import invoke
@@ -126,7 +126,13 @@ class Map(Procedure):
     def finish(self, call: Call) -> Any:
         library = call.op.library
         if any(walk.is_tree(result) for result in call.results):
-            return walk.convert(call.build(library.tree), library.tree, library.convert, None)
+            for position in set(range(len(call.results))) - set(call.labels):
+                with errors.at_path(call.structure, position):
+                    result = call.results[position]
+                    call.results[position] = walk.convert(
+                        result, library.tree, library.convert, None
+                    )
+            return call.build(library.tree)
         return assemble(call)
 
 

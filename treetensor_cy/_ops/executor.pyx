@@ -242,9 +242,11 @@ cdef object schema_that_stacks(sample, family, int depth):
             return type(sample)
     if depth > MAX_DEPTH:
         raise errors.too_deep()
-    if tag != DICT and (tag != TREE or pack_of(sample) is not None):
+    if tag == TREE and pack_of(sample) is None:
+        sample, tag = open_node(sample), DICT
+    if tag != DICT and not isinstance(sample, tuple):
         return None
-    for child in (open_node(sample) if tag == TREE else <dict>sample).values():
+    for child in (<dict>(sample if tag == DICT else dict(enumerate(sample)))).values():
         if tag_of(RULES, child) >= TREE:
             schema = schema_that_stacks(child, family, depth + 1)
             if schema is not None:

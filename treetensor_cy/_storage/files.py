@@ -149,4 +149,4 @@ def load_file(
         except _DAMAGE as error:
             raise damaged(error) from error
     tree = structure.build(leaves, Tensor)
-    return tree if schema is Tensor else schema._from_tree(tree)
+    return tree if schema is Tensor else schema._from_tree(tree, is_loaded=True)

@@ -31,6 +31,8 @@ from typing import Any, Literal, overload
 from typing_extensions import Self
 """
 _OWN_MODULES = ("fft", "linalg", "nn", "special", "pytree", "numpy", "distributed", "functional")
+# The class writes the first two itself. `name` means nothing in torch, and is a common field.
+_LEFT_OUT = ("numpy", "where", "name")
 _PACKAGE = Path(ttorch.__file__).parent
 
 
@@ -69,12 +71,7 @@ def _member_lines() -> Iterator[str]:
     for name in dir(ttorch.Tensor):
         member = getattr(ttorch.Tensor, name)
         is_generated = hasattr(torch.Tensor, name) and not hasattr(Batch, name)
-        if (
-            name.startswith("_")
-            or not is_generated
-            or keyword.iskeyword(name)
-            or name in ("numpy", "where")
-        ):
+        if name.startswith("_") or not is_generated or keyword.iskeyword(name) or name in _LEFT_OUT:
             continue
         if callable(member):
             yield from method_lines(name, signatures.of_method(name))

@@ -60,7 +60,11 @@ def _accepting_children(init: Any) -> Any:
 
     @functools.wraps(init)
     def initialise(self: Any, *args: Any, **kwargs: Any) -> None:
-        (Tensor.__init__ if "__children__" in kwargs else init)(self, *args, **kwargs)
+        if "__children__" not in kwargs:
+            return init(self, *args, **kwargs)
+        Tensor.__init__(self, __children__=kwargs.pop("__children__"))
+        for key, value in kwargs.items():
+            self[key] = value
 
     return initialise
 
@@ -117,7 +121,7 @@ class Tensor(_Base):
         return convert_tree(value, Tensor, to_leaf, add_inner_dims)
 
     @classmethod
-    def _from_tree(cls, data: Any) -> Any:
+    def _from_tree(cls, data: Any, is_loaded: bool) -> Any:
         return walk.new_tree(cls, walk.children(Tensor._convert(data)))
 
     @classmethod
@@ -131,6 +135,10 @@ class Tensor(_Base):
     def where(self, condition: Any, other: Any) -> Self:
         """`torch.where(condition, self, other)`."""
         return _where_method(self, condition, other)
+
+    if TYPE_CHECKING:
+
+        def cat_leaves(self, batch_dims: int = 1) -> torch.Tensor: ...
 
     def floats(self) -> Tensor:
         """New nodes over only the floating leaves.

@@ -15,6 +15,8 @@ from .._leaves.constant import Constant
 from .._leaves.dense import check_integers_fit
 from .._leaves.labels import as_one_cell_each, data_shapes
 from .._walk import errors, paths, walk
+from .schema.schema import Schema
+from .schema.stacking import Plan
 from .tensor import Tensor, wrap_function
 
 stack = wrap_function(torch.stack)
@@ -34,6 +36,8 @@ def stack_union(
     samples = list(samples)
     if not samples or not all(map(walk.is_tree, samples)):
         raise ValueError("stack_union needs at least one sample, and each must be a mapping")
+    if isinstance(samples[0], Schema):
+        ragged = [*Plan(samples[0]).ragged, *paths.named_by(ragged)] or ragged
     stack_leaf = functools.partial(_stack_leaf, samples, fill, ragged)
     may_copy = not Tensor._library.overrides and ragged in (False, True)
     batch, present = Union(Tensor, fill, _convert, stack_leaf, may_copy).stack(samples)

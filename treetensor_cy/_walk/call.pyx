@@ -79,6 +79,11 @@ def has_tree(tuple args not None, dict kwargs not None):
     return False
 
 
+cdef inline bint takes_cells(leaf) except -1:
+    """Whether whatever faces this leaf is one value, even a mapping."""
+    return type(leaf) is dict or tag_of(TREE_RULES, leaf) == COLUMN
+
+
 cdef inline Packed peek_at(obj):
     return <Packed>pack_of(obj) if tag_of(TREE_RULES, obj) == TREE else None
 
@@ -126,7 +131,7 @@ cdef class Call:
                 if tag_of(TREE_RULES, other[i]) == data_tag:
                     continue
                 self.unusual[i] = any_unusual = True
-                if not is_node(self.structure, other[i]):
+                if takes_cells(first[i]) or not is_node(self.structure, other[i]):
                     continue
                 may_spread = not self.binding.strict and self.places[k].item < 0
                 if not may_spread and not is_tuple_of_parts(first[i], other[i]):
@@ -194,7 +199,7 @@ cdef class Call:
         cdef Structure inner
         cdef list leaves = list(self.leaves[0])
         for i, other in enumerate(other_leaves):
-            if is_node(self.structure, other):
+            if not takes_cells(leaves[i]) and is_node(self.structure, other):
                 inner = new_structure()
                 values = inner.read(other, TREE_RULES, None)
                 if is_tuple_of_parts(leaves[i], other):

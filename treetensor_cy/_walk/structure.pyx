@@ -65,6 +65,11 @@ cdef bint holds_tensor(Rules rules, obj, int depth) except -1:
     return False
 
 
+cdef inline bint is_cell(Rules rules, child, int depth) except -1:
+    """For a tree node's child. Its mappings were converted, so a plain dict came from a Column."""
+    return type(child) is dict and rules.lists_need_data and not holds_tensor(rules, child, depth)
+
+
 @cython.freelist(8)
 cdef class Structure:
     """The shape of a nested object, without its leaves."""
@@ -156,6 +161,9 @@ cdef class Structure:
                     self.add_entry(child_key, len(leaves))
                     push(leaves, child)
                     holds_data = True
+                elif tag == TREE and is_cell(self.rules, <object>child, depth):
+                    self.add_entry(child_key, len(leaves))
+                    push(leaves, child)
                 else:
                     value = <object>child
                     holds_data |= self.read_node(value, child_key, leaves, is_leaf, depth + 1)

@@ -88,7 +88,10 @@ class Structure:
             for key, value in _pairs(items):
                 if self.keyed and not isinstance(key, str):
                     raise errors.bad_key(key, at)
-                parts[key] = Structure(value, found, need_data, (*at, key))
+                is_cell = need_data and tag(obj) == TREE and type(value) is dict
+                is_cell = is_cell and not _holds_tensor(value, len(at))
+                parts[key] = Structure(None if is_cell else value, found, need_data, (*at, key))
+                found[-1:] = [value] if is_cell else found[-1:]
             registered = getattr(classify_tree(self.cls), "is_always_node", False)
             self.holds_data = (
                 self.mapping or registered or any(part.holds_data for part in parts.values())
@@ -221,7 +224,7 @@ class Call:
                 self.structure.match(self.operands[k], spreads, first, other)
             except errors.Mismatch as mismatch:
                 raise errors.differs(mismatch, k if item < 0 else item, item >= 0) from None
-            nodes = [i for i, x in enumerate(other) if flatten(x)[1].parts is not None]
+            nodes = [i for i, x in enumerate(other) if _is_node_beside(first[i], x)]
             clashes = [i for i in nodes if not is_tuple_of_parts(first[i], other[i])]
             if clashes and not spreads:
                 clash = f"{errors.format_path(self.structure.path(clashes[0]))} should be a leaf"
@@ -290,9 +293,14 @@ class Call:
     open_pending = open
 
 
+def _is_node_beside(leaf: Any, other: Any) -> bool:
+    takes_cells = type(leaf) is dict or tag(leaf) == COLUMN
+    return not takes_cells and flatten(other)[1].parts is not None
+
+
 def _spread(leaf: Any, other: Any) -> Any:
     values, structure = flatten(other)
-    if structure.parts is None:
+    if not _is_node_beside(leaf, other):
         return leaf
     if is_tuple_of_parts(leaf, other):
         return Fields(leaf)

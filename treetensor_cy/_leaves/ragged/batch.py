@@ -138,6 +138,12 @@ class RaggedBatch(TensorLike):
         places = self._on_device(np.flatnonzero(layout.mask(width, on_left)))
         return padded.flatten(0, layout.rank).index_copy_(0, places, values).view(padded.shape)
 
+    def _as_item(self) -> torch.Tensor:
+        """For one row's tensor that a Schema took for a batch, as its length allowed."""
+        if (self._layout.sizes != self._layout.sizes[:1]).any():
+            raise TypeError("a ragged batch cannot be one row of another; use cat")
+        return self.tensor
+
     def _mask(self, width: int, on_left: bool = False) -> torch.Tensor:
         return copy_array(self._layout.mask(width, on_left), self._buffer.device)
 

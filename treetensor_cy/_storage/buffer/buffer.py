@@ -102,6 +102,8 @@ class Buffer(torch.utils.data.Dataset[_T]):
             raise ValueError(f'the mode must be "r" or "r+", got {mode!r}')
         buffer: Any = cls.__new__(cls)
         buffer._start_on_disk(Path(path).absolute(), mode, _checked(device), None, schema)
+        if schema is not Tensor:
+            buffer[:0]._check_kinds()
         return buffer
 
     def _start_in_memory(self, layout: Layout, capacity: int, device: torch.device | None) -> None:

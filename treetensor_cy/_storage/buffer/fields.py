@@ -131,7 +131,7 @@ class Ragged(Dense):
         return [self._encode_item(item) for item in (value if rows else [value])]
 
     def _encode_item(self, item: Any) -> bytes:
-        tensor = self._tensor(item)
+        tensor = self._tensor(item._as_item() if isinstance(item, NestedTensor) else item)
         if tensor.shape != (0,) and (tensor.ndim == 0 or tensor.shape[1:] != self.shape[1:]):
             raise RuntimeError(f"an item of {list(tensor.shape)} does not fit {list(self.shape)}")
         if len(tensor) > self.shape[0]:

@@ -129,7 +129,9 @@ class Layout:
         self._collect(self._positions, rows, (), values, extra)
         may_lack = is_partial or self.fill is not None
         missing = [
-            self.structure.path(i) for i, x in enumerate(values) if x is MISSING and not may_lack
+            self.structure.path(i)
+            for i, x in enumerate(values)
+            if x is MISSING and not may_lack and self.fields[i].description["kind"] != "none"
         ]
         extra = [] if self.ignore_extra and not is_partial else extra
         if missing or extra:

@@ -31,7 +31,7 @@ class Field:
     new_default: Callable[[], Any] | None
     array_type: Any  # jaxtyping's annotation, if it has one
 
-    def convert(self, value: Any) -> Any:
+    def convert(self, value: Any, is_loaded: bool = False) -> Any:
         """For a Column or a ragged field, the value may also be that of one row."""
         if value is None and (self.is_optional or self.kind in (Column, object)):
             return None
@@ -48,11 +48,14 @@ class Field:
                 else to_leaf(value)
             )
         if issubclass(self.kind, Tensor) and walk.is_tree(value):
-            return value if isinstance(value, self.kind) else self.kind._from_tree(value)
+            if isinstance(value, self.kind):
+                return value
+            return self.kind._from_tree(value, is_loaded)
         leaf = value if walk.has_nodes(value) else to_leaf(value)
         if not isinstance(leaf, self.kind):
             wanted = "tree" if issubclass(self.kind, Tensor) else self.kind.__name__.lower()
-            raise TypeError(f"expected a {wanted}, got {type(value).__name__}")
+            found = "a tensor" if isinstance(value, torch.Tensor) else type(value).__name__
+            raise TypeError(f"expected a {wanted}, got {found}")
         return leaf
 
 

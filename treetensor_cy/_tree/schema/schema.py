@@ -18,6 +18,7 @@ from ..._leaves.ragged.tensor import NestedTensor
 from ..._ops.entry import speed_up_fields
 from ..._walk import errors, paths, walk
 from ..._walk.errors import Path
+from ..base import copy_nodes
 from ..tensor import Tensor
 from .fields import Field, check_array_types, field_for, no_value
 from .stacking import stack_declared
@@ -115,15 +116,22 @@ class Schema(Tensor):
         cls = type(self)
         if args:
             raise TypeError(f"{cls.__name__} takes its fields as keywords; or use from_dict(data)")
+        self._fill(fields, False)
+
+    def _fill(self, fields: dict[Any, Any], is_loaded: bool) -> None:
+        """What is loaded was built before, so it gets no new default and no `__post_init__`."""
+        cls = type(self)
         declared, children = cls._fields_by_name(), {}
         for name, value in cls._with_defaults(fields).items():
-            children[name] = cls._converted(declared[name], value)
+            if is_loaded and name not in fields and value is not None:
+                raise TypeError(f"{cls.__name__} is missing {name}")
+            children[name] = cls._converted(declared[name], value, is_loaded)
         for name, field in declared.items():
             if field.kind is NestedTensor:
                 children[name] = _as_batch_if_rows(name, children[name], children)
         cls._check_array_types(children)
         walk.set_children(self, children)
-        if hasattr(cls, "__post_init__"):
+        if hasattr(cls, "__post_init__") and not is_loaded:
             cls.__post_init__(self)
 
     @classmethod
@@ -135,15 +143,15 @@ class Schema(Tensor):
         >>> Point.from_dict({"x": [1, 2]}).x
         tensor([1, 2])
         """
+        return copy_nodes(data) if isinstance(data, cls) else cls._from_tree(data, False)
+
+    @classmethod
+    def _from_tree(cls, data: Any, is_loaded: bool) -> Self:
         if not walk.is_tree(data):
             raise TypeError(f"{cls.__name__} needs a mapping, got {type(data).__name__}")
         tree = object.__new__(cls)
-        Schema.__init__(tree, **cls._with_defaults(dict(data.items())))
+        tree._fill(dict(data.items()), is_loaded)
         return tree
-
-    @classmethod
-    def _from_tree(cls, data: Any) -> Self:
-        return cls.from_dict(data)
 
     @classmethod
     def _unknown(cls, name: Any) -> str:
@@ -164,9 +172,9 @@ class Schema(Tensor):
         return {name: given[name] if name in given else defaults[name]() for name in fields}
 
     @classmethod
-    def _converted(cls, field: Field, value: Any) -> Any:
+    def _converted(cls, field: Field, value: Any, is_loaded: bool = False) -> Any:
         try:
-            return field.convert(value)
+            return field.convert(value, is_loaded)
         except Exception as error:
             errors.extend_message(error, f"at {cls.__name__}.{field.name}")
             raise
@@ -224,6 +232,14 @@ class Schema(Tensor):
             if issubclass(field.kind, Schema) and walk.is_tree(children[name]):
                 children[name] = field.kind._declare(children[name])
         return walk.new_tree(cls, children)
+
+    def _check_kinds(self) -> None:
+        for name, field in type(self)._fields_by_name().items():
+            value = walk.children(self)[name]
+            if not isinstance(value, field.kind) and not (value is None and field.is_optional):
+                raise TypeError(f"{type(self).__name__}.{name} is no {field.kind.__name__} here")
+            if isinstance(value, Schema):
+                value._check_kinds()
 
     @classmethod
     def _decides_stacking(cls) -> bool:

@@ -5,7 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
+
 from ..._leaves.column import Column, are_rows
+from ..._leaves.constant import Constant
 from ..._leaves.labels import as_one_cell_each, data_shapes
 from ..._leaves.ragged.tensor import NestedTensor
 from ..._walk import errors, paths, walk
@@ -18,44 +21,52 @@ def _is_schema(cls: Any) -> bool:
 
 
 class Plan:
-    """The paths that the first sample's Schemas declare, and the class at each of those nodes."""
+    """What the first sample's Schemas, or a given one, declare: by path."""
 
     def __init__(self, sample: Any, schema: Any = None) -> None:
         self.schemas: dict[errors.Path, Any] = {}
-        self.ragged: list[errors.Path] = []
-        self.columns: list[errors.Path] = []
+        self.built: list[errors.Path] = []  # where the sample has an instance, not a plain mapping
+        self.kinds: dict[errors.Path, Any] = {}
         self._visit(sample, schema, ())
+        self.ragged = [path for path, kind in self.kinds.items() if kind is NestedTensor]
+        self.columns = [path for path, kind in self.kinds.items() if kind is Column]
 
     def _visit(self, node: Any, declared: Any, path: errors.Path) -> None:
-        if not walk.is_tree(node):
-            return
+        parts = paths.parts_of(node) if walk.is_tree(node) or isinstance(node, tuple) else None
         if len(path) >= errors.MAX_DEPTH:
             raise errors.too_deep()
-        schema = type(node) if _is_schema(type(node)) else declared
-        fields = schema._fields_by_name() if _is_schema(schema) else {}
-        if _is_schema(schema):
-            self.schemas[path] = schema
-        for key, child in (schema._with_defaults(dict(node.items())) if fields else node).items():
+        schema, fields = type(node) if _is_schema(type(node)) else declared, {}
+        if _is_schema(schema) and walk.is_tree(node):
+            self.schemas[path], fields = schema, schema._fields_by_name()
+            self.built += [path] * isinstance(node, schema)
+            parts = schema._with_defaults(parts)
+        for key, child in (parts or {}).items():
             kind = fields[key].kind if fields else None
-            if kind is Column:
-                self.columns.append((*path, key))
-            elif kind is NestedTensor and child is not None:
-                self.ragged.append((*path, key))
+            if kind is Column or (
+                kind in (NestedTensor, Constant, torch.Tensor) and child is not None
+            ):
+                self.kinds[(*path, key)] = kind
             else:
                 self._visit(child, kind, (*path, key))
 
     def plain(self, node: Any, cells: dict[errors.Path, list[Any]], path: errors.Path = ()) -> Any:
         """A sample as dicts, with its defaults. Its values for the keys of `cells` go there."""
+        kind = self.kinds.get(path)
         if path in cells:
             cells[path].append(node)
             return None
-        if path in self.ragged and isinstance(node, (list, tuple)):
+        if kind is Constant:
+            return node if isinstance(node, Constant) else Constant(node)
+        if kind is NestedTensor and isinstance(node, NestedTensor):
+            return node._as_item()
+        if kind is not None and isinstance(node, (list, tuple)):
             return NestedTensor([node])[0] if node and walk.tag(node[0]) == TENSOR else list(node)
-        if not walk.is_tree(node) or not any(p[: len(path)] == path for p in self.schemas):
+        items = paths.parts_of(node) if any(p[: len(path)] == path for p in self.schemas) else None
+        if items is None:
             return node
-        items = dict(node.items())
         items = self.schemas[path]._with_defaults(items) if path in self.schemas else items
-        return {key: self.plain(child, cells, (*path, key)) for key, child in items.items()}
+        items = {key: self.plain(child, cells, (*path, key)) for key, child in items.items()}
+        return items if walk.is_tree(node) else paths.like(node, items)
 
     def stack(
         self, run: Callable[..., Any], samples: Sequence[Any], ragged: Any, columns: Any
@@ -70,8 +81,8 @@ class Plan:
             paths.replace(
                 batch, path, None if is_absent and is_optional else as_one_cell_each(values)
             )
-        for path, schema in reversed(self.schemas.items()):
-            node = walk.new_tree(schema, walk.children(paths.get(batch, path)))
+        for path in reversed(self.built):
+            node = walk.new_tree(self.schemas[path], walk.children(paths.get(batch, path)))
             if not path:
                 return node
             paths.replace(batch, path, node)
