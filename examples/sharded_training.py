@@ -73,7 +73,8 @@ def with_trees(folder, steps):
             optimizer.step()
             saved["average"].lerp_(params, 0.1)
         losses.append(ttorch.distributed.all_reduce({"loss": loss.item() / RANKS})["loss"])
-    dcp.save(saved, checkpoint_id=folder)
+    # Detached anew: FSDP may have given the parameters other memory in its first step.
+    dcp.save({**saved, "params": params.detach()}, checkpoint_id=folder)
     return losses
 
 

@@ -104,7 +104,9 @@ def test_the_manual(page, tmp_path, monkeypatch):
 
 def is_our_code(name, value):
     is_torchs = getattr(value, "__module__", "") == "torch.utils._pytree"
-    is_borrowed = is_torchs or name.startswith(("TreeSpec.", "Structure.", "Size.count"))
+    is_borrowed = is_torchs or name.startswith(
+        ("TreeSpec.", "Structure.", "Size.count", "Size.index")
+    )
     return not is_borrowed and (callable(value) or isinstance(value, property))
 
 

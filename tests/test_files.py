@@ -203,7 +203,7 @@ def test_damaged_headers_load_or_raise(path):
 
 def test_other_errors_are_not_called_damage(path, monkeypatch):
     ttorch.save_file({"x": torch.ones(2)}, path)
-    with pytest.raises((RuntimeError, AssertionError), match="(?i)cuda|device"):
+    with pytest.raises((RuntimeError, AssertionError), match="(?i)cuda|device|driver"):
         ttorch.load_file(path, device="cuda:99")
 
     def exhausted(*args, **kwargs):

@@ -73,7 +73,8 @@ def test_compiled_code_moves_and_refuses_alike():
 def test_layers_keep_rows(layer):
     tree = ttorch.Tensor({"x": torch.randn(3, 3, 4, 4), "n": ["a", "b", "c"]})
     torch.compiler.reset()
-    for run in (layer, torch.compile(lambda t: layer(t), backend="eager", fullgraph=True)):
+    is_whole = torch.__version__ >= "2.10"  # before, Dynamo could not trace F.pad of a tree
+    for run in (layer, torch.compile(lambda t: layer(t), backend="eager", fullgraph=is_whole)):
         assert_same(run(tree), {"x": layer(tree.x), "n": ["a", "b", "c"]})
 
 

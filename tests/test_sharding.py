@@ -86,6 +86,8 @@ def fsdp1(rank):
 
 
 def ragged_outputs(rank):
+    if torch.__version__ < "2.10":  # whose FSDP does not look into a dataclass for outputs
+        return
     tokens = ttorch.NestedTensor([torch.ones(n + rank, 4) for n in (1, 3)])
 
     def train(given, read):

@@ -24,9 +24,17 @@ from treetensor_cy._kernels.cells cimport (
 )
 from treetensor_cy._kernels.copying cimport prefetch
 from treetensor_cy._kernels.descriptor cimport FROM_PACK, MAX_DIMS
-from treetensor_cy._kernels.leaf cimport locate, read_array, same_shape, storage_of
+from treetensor_cy._kernels.leaf cimport (
+    is_plain_type,
+    locate,
+    read_array,
+    same_shape,
+    storage_of,
+)
 from treetensor_cy._kernels.links cimport Viewers, link_aliases
 from treetensor_cy._walk.tags cimport COLUMN, Rules, tag_of
+
+import torch
 
 from treetensor_cy._walk import containers
 
@@ -252,6 +260,12 @@ cdef bint pass_columns_on(Call call) except -1:
     return not (aliased and fresh)
 
 
+cdef inline bint share_storage(left, right) except -1:
+    if storage_of(left) != NULL:
+        return storage_of(left) == storage_of(right)
+    return is_plain_type(left) and is_plain_type(right) and torch._C._is_alias_of(left, right)
+
+
 cpdef int link_constants(Call call, list outputs, result) except -1:
     """For the tree of these outputs, which may be over the memory of the call's first operand."""
     cdef list inputs = call.leaves[0]
@@ -264,7 +278,7 @@ cpdef int link_constants(Call call, list outputs, result) except -1:
         leaf, output = inputs[i], outputs[i]
         if tag_of(RULES, leaf) != call.binding.data_tag:
             continue
-        if leaf is output or NULL != storage_of(leaf) == storage_of(output):
+        if leaf is output or share_storage(leaf, output):
             link_aliases(call.structure, constants, call.operands[0], result, output)
             break
     return 0

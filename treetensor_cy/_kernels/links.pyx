@@ -10,10 +10,13 @@ from cython.operator cimport dereference, preincrement
 from libcpp.utility cimport pair
 
 from treetensor_cy._kernels.descriptor cimport Leaf
-from treetensor_cy._kernels.leaf cimport find_extent, locate
+from treetensor_cy._kernels.leaf cimport find_extent, is_plain_type, locate, storage_of
 from treetensor_cy._walk.node cimport links_of, open_node
 from treetensor_cy._walk.structure cimport Entry
 from treetensor_cy._walk.tags cimport CONSTANT, TREE, tag_of
+
+from torch import strided
+from torch._C import _has_storage as has_storage
 
 from treetensor_cy._walk import paths
 
@@ -117,6 +120,9 @@ cdef class Alias:
         cdef Leaf leaf
         if locate(data, &leaf) and leaf.numel:
             find_extent(&leaf, &self.start, &self.stop)
+        elif storage_of(data) == NULL and is_plain_type(data) and data.is_cpu:  # an older torch
+            if data.layout is strided and data.is_contiguous() and has_storage(data):
+                self.start, self.stop = data.data_ptr(), data.data_ptr() + data.nbytes
         return 0
 
 

@@ -19,6 +19,8 @@ from .protocol import Commit, DataKind, Facts
 from .rows import RowChange
 from .sharded import is_sharded
 
+_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
+
 
 def is_plain(value: Any) -> bool:
     """False for a tensor subclass that runs operators itself."""
@@ -197,6 +199,8 @@ class Dense(DataKind):
             value = as_source(value, leaf.dtype, leaf.device)
         if value.shape != selected:
             check_fit(value.shape, selected)
+        if leaf.dtype in _SIGNED:  # some releases of torch cannot index these
+            leaf, value = leaf.view(_SIGNED[leaf.dtype]), value.view(_SIGNED[leaf.dtype])
         return functools.partial(leaf.__setitem__, change.index_on(leaf.device, index), value)
 
     def encode(self, leaf: torch.Tensor, store: Callable[[torch.Tensor], Any]) -> dict[str, Any]:

@@ -175,7 +175,8 @@ def truth(name: str, pieces: Pieces) -> torch.Tensor:
 
 
 def count_nonzero(name: str, pieces: Pieces) -> torch.Tensor:
-    return _stack([torch.count_nonzero(piece) for piece in pieces], torch.int64).sum()
+    counts = [x.bool().sum() if sharded.is_sharded(x) else x.count_nonzero() for x in pieces]
+    return _stack(counts, torch.int64).sum()
 
 
 def norm(

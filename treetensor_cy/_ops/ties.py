@@ -31,7 +31,7 @@ def _same_operand(left: Any, right: Any) -> bool:
             x if torch.is_tensor(x) else torch.tensor(np.array(x)) for x in (left, right)
         )
     try:
-        return bool(whole(_are_equal(left, right)))
+        return bool(_are_equal(whole(left), whole(right)))
     except RuntimeError:  # the shapes do not broadcast
         return False
 
