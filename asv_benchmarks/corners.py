@@ -11,7 +11,7 @@ import torch
 
 from .benchmarks import data
 from .benchmarks.case import OURS, PEERS, Case
-from .benchmarks.procedures import summing
+from .benchmarks.procedures import comparing, summing
 from .benchmarks.workloads import WORK
 from .timing import is_slower, measure, ratio_of
 
@@ -49,6 +49,7 @@ TREES = {
 }
 # The table has these on trees of their own.
 NEED_OTHER_TREES = {"flatten", "write cell", "write cells", "sample", "chain", "normalise", "lerp_"}
+WHOLE_TREE = {"sum": summing, "equal": comparing}
 ON_THE_LARGEST = {"x + y", "x * 0.5", "mul_", "clone", "row", "gather", "write row", "stack", "sum"}
 
 
@@ -57,7 +58,7 @@ def applies(work, tree):
         return work in ON_THE_LARGEST
     if work.startswith("numpy") or work in ("wrap", "write step", "plain dicts"):
         return tree not in ("gradients", "Column")
-    if tree == "Column" and work in ("write rows", "mean(0)", "where leading", "sum"):
+    if tree == "Column" and work in ("write rows", "mean(0)", "where leading", *WHOLE_TREE):
         return False
     if tree == "mixed dtypes" and work in ("mean(0)", "x * 0.5"):
         return False
@@ -65,15 +66,15 @@ def applies(work, tree):
 
 
 def case_for(work, make):
-    if work == "sum":
-        return Case("corner", work, lambda lib: summing(lib, make(ROWS)))
+    if work in WHOLE_TREE:
+        return Case("corner", work, lambda lib: WHOLE_TREE[work](lib, make(ROWS)))
     return WORK[work].on("corner", work, make, ROWS)
 
 
 def main():
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
-    works = [name for name in sys.argv[1:] if name not in TREES] or [*WORK, "sum"]
+    works = [name for name in sys.argv[1:] if name not in TREES] or [*WORK, *WHOLE_TREE]
     trees = [name for name in sys.argv[1:] if name in TREES] or TREES
     points = []
     for tree, work in itertools.product(trees, works):

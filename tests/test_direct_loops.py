@@ -197,6 +197,36 @@ def test_elementwise_loops_are_taken(name):
         assert calls == []
 
 
+@pytest.mark.parametrize("name", ["lerp", "lerp_"])
+def test_lerp_gives_torchs_bits(name):
+    for seed in range(5 * ROUNDS):
+        weight = random.Random(seed).choice([0.01, 0.3, 0.5 - 1e-9, 0.5, 0.995, 0.0, 1.0, -2.0, 1])
+        (first, [end]), (twin, [twin_end]) = draw(seed, 1), draw(seed, 1)
+        actual = outcome(method(name), ttorch.Tensor({"x": first}), end.given, weight)
+        with ttorch.general_path():
+            general = outcome(method(name), ttorch.Tensor({"x": twin}), twin_end.given, weight)
+        assert isinstance(actual, Exception) == isinstance(general, Exception), seed
+        if not isinstance(actual, Exception):
+            assert_identical(actual.x, general.x, seed)
+    tree = ttorch.Tensor({"x": torch.ones(3)})
+    if torch.backends.cpu.get_cpu_capability().startswith("AVX"):
+        assert torch_calls(lambda: method(name)(tree, tree * 2, 0.1)) == []
+
+
+def test_equal_is_torchs():
+    answers = []
+    for seed in range(5 * ROUNDS):
+        rng = random.Random(seed)
+        left = leaf(rng, rng.choice([*SHAPES, (3000,)]))
+        right = rng.choice([left.clone(), left.contiguous() * 1, leaf(rng, left.shape, left.dtype)])
+        if rng.random() < 0.3:
+            right = torch.cat([left.flatten()[:-1], right.flatten()[-1:]]).view(left.shape)
+        answers.append(ttorch.Tensor({"x": left, "n": "a"}).equal({"x": right, "n": "a"}))
+        assert answers[-1] == left.equal(right), seed
+    tree = ttorch.Tensor({"x": torch.zeros(3)})
+    assert 0.2 < np.mean(answers) < 0.8 and torch_calls(lambda: tree.equal(-tree)) == []
+
+
 @pytest.mark.parametrize("name", ["sum", "mean"])
 def test_sums_along_a_dimension(name):
     for seed, keepdim in itertools.product(range(ROUNDS), (False, True)):

@@ -143,7 +143,7 @@ def all_or_nothing(rank):
     with contextlib.nullcontext() if rank else pytest.raises(ValueError, match="label"):
         distributed.broadcast(batch[:2], 1)
     assert batch.x.tolist() == [rank] * 4
-    with pytest.raises(Exception, match="pickle"):
+    with pytest.raises(Exception, match="pickle|local object"):
         distributed.broadcast({"a": 1.0, "f": (lambda: 0) if rank else None}, 1)
 
 

@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import gc
 import multiprocessing
 import signal
 import sys
@@ -174,6 +175,7 @@ def test_a_child_cannot_write_strings_beside_shared_tensors(method):
 def test_an_interrupted_write_is_whole_or_untouched(both_paths):
     tree, rows, torn = labelled(1), labelled(2).unbind(), 0
     before = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    gc.disable()  # a finaliser would swallow the interrupt
     try:
         for attempt in range(1500):
             try:
@@ -185,6 +187,7 @@ def test_an_interrupted_write_is_whole_or_untouched(both_paths):
                 number = tree.id.item()
                 torn += tree.x[0, 0].item() != number or tree.meta.name[0] != f"row{number}"
     finally:
+        gc.enable()
         signal.signal(signal.SIGALRM, before)
     assert torn == 0
 

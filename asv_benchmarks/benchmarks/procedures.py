@@ -93,6 +93,12 @@ def summing(lib, plain):
     )
 
 
+def comparing(lib, plain):
+    other = by_hand.apply(torch.clone, plain)
+    x, y, pairs = lib.tree(plain), lib.tree(other), list(zip(*map(by_hand.flatten, (plain, other))))
+    return lib.choose(ours=lambda: x.equal(y), hand=lambda: all(a.equal(b) for a, b in pairs))
+
+
 @case("wide", "whole-tree sum")
 def total(lib):
     return summing(lib, data.params())

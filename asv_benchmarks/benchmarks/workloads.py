@@ -6,11 +6,15 @@ from . import by_hand
 from .expressions import Expression
 
 
+def _in_order_of(lead, tree):
+    return by_hand.join(lambda pair: pair[1], [lead, tree])
+
+
 def foreach(kernel):
     """With the lists of leaves kept from call to call, and a scalar as a ready tensor."""
 
     def prepare(operands):
-        x, y = by_hand.flatten(operands.x), by_hand.flatten(operands.y)
+        x, y = by_hand.flatten(operands.x), by_hand.flatten(_in_order_of(operands.x, operands.y))
         half = operands.half
         if operands.names is not None or len({leaf.dtype for leaf in x}) > 1:
             return None

@@ -10,6 +10,7 @@ cdef enum Form:
     UFUNC    # of one or two operands
     CLAMP    # (values, low, high), where a bound may be missing
     EXTREME  # the larger or the smaller of two tensors
+    LERP     # (start, end, a number between 0 and 1)
     SELECT   # (mask, yes, no)
     COPY     # (shape and dtype, values): a cast, a fill or `copy_`
 

@@ -13,6 +13,7 @@ from treetensor_cy._kernels.copying cimport is_readable, read_all
 from treetensor_cy._kernels.descriptor cimport (
     BOOL,
     FLOAT16,
+    FLOAT32,
     FLOAT64,
     FROM_NUMBER,
     INT32,
@@ -37,6 +38,8 @@ from treetensor_cy._kernels.loops cimport Stream
 import operator
 
 import torch
+
+from treetensor_cy._kernels.torch_state import plain_torch
 
 
 cdef enum:
@@ -85,6 +88,22 @@ LOOPS = {
     "zeros_like": (COPY, 0, (0, 1), (False,)),
     "ones_like": (COPY, 0, (0, 1), (True,)),
 }
+
+
+cdef bint torch_fuses_lerp() except -1:
+    """Whether its kernel rounds once. That depends on the processor, and on how it was built."""
+    cdef float narrow[3][67]
+    cdef int i
+    for i in range(67):  # vectors of any width, and a rest
+        narrow[0][i], narrow[1][i] = 1.0 / (i + 3), i / 7.0
+    loops.lerp(<char*>narrow[2], <char*>narrow[0], <char*>narrow[1], 0.3, 67, FLOAT32)
+    with plain_torch():
+        start, end, ours = torch.tensor(narrow, dtype=torch.float32, device="cpu")
+        return ours.equal(start.lerp(end, 0.3))
+
+
+if torch_fuses_lerp():
+    LOOPS["lerp"] = (LERP, 0, (0, 1, 2))
 
 
 cdef int fill_promotions() except -1:
@@ -336,6 +355,10 @@ cdef class Loop:
         cdef int k, numbers = 0, tensors = 0
         if self.form == SELECT:
             return inputs[0].dtype == BOOL
+        if self.form == LERP:
+            if is_number(&inputs[0]) or is_number(&inputs[1]) or not is_fraction(&inputs[2]):
+                return False
+            return dtype >= FLOAT32 and inputs[0].dtype == inputs[1].dtype == dtype
         if self.form == UFUNC:
             if self.ufunc == loops.SUBTRACT and BOOL in (inputs[0].dtype, inputs[1].dtype):
                 return False
@@ -365,7 +388,7 @@ cdef class Loop:
             if source.numel == count and source.dense:
                 loops.cast(out, task.dtype, source.data, source.dtype, count)
                 return True
-        for k in range(self.form == COPY, self.arity):
+        for k in range(self.form == COPY, self.arity - (self.form == LERP)):
             inputs[k].data = NULL
             if task.inputs[k].data != NULL:
                 dtype = BOOL if self.form == SELECT and k == 0 else task.dtype
@@ -376,6 +399,9 @@ cdef class Loop:
             loops.repeat(out, inputs[1].data, 1, 1, count, itemsize)
         elif self.form == COPY:
             memmove(out, inputs[1].data, count * itemsize)
+        elif self.form == LERP:
+            weight = (<double*>task.inputs[2].data)[0]
+            loops.lerp(out, inputs[0].data, inputs[1].data, weight, count, task.dtype)
         elif self.form == SELECT:
             loops.select(out, inputs[0].data, inputs[1].data, inputs[2].data, count, itemsize)
         elif is_between_numbers:
@@ -447,6 +473,11 @@ cdef inline bint is_larger(Leaf* left, Leaf* right) noexcept:
 
 cdef inline bint is_number(Leaf* leaf) noexcept:
     return leaf.origin == FROM_NUMBER
+
+
+cdef inline bint is_fraction(Leaf* leaf) noexcept:
+    """Far enough from 0 and 1 to be neither as a float32."""
+    return is_number(leaf) and leaf.dtype == FLOAT64 and 1e-30 < (<double*>leaf.data)[0] < 1 - 1e-7
 
 
 cdef inline bint is_nan(Leaf* number) noexcept:

@@ -43,6 +43,10 @@ cdef void clamp(char* out, char* values, char* low, char* high, int64_t count, D
 cdef bint extreme(
     char* out, char* left, char* right, int64_t count, DType dtype, bint largest
 ) noexcept
+cdef void lerp(
+    char* out, char* start, char* end, double weight, int64_t count, DType dtype
+) noexcept
+cdef bint differ(char* left, char* right, int64_t count, DType dtype, int itemsize) noexcept
 cdef double total(char* values, int64_t count, DType dtype, bint of_squares) noexcept
 cdef void sum_rows(
     char* out, char* values, int64_t rows, int64_t width, DType dtype, double divisor

@@ -5,9 +5,9 @@ Only what gives torch's result bit for bit is here, apart from the order of a su
 
 cimport numpy as cnp
 from libc.float cimport FLT_MAX
-from libc.math cimport INFINITY, fabs
+from libc.math cimport INFINITY, fabs, fma, fmaf
 from libc.stdint cimport int8_t, int16_t, int32_t, uint8_t, uint16_t, uint32_t, uint64_t
-from libc.string cimport memcpy, memset
+from libc.string cimport memchr, memcpy, memset
 
 from treetensor_cy._kernels.descriptor cimport (
     BOOL,
@@ -31,6 +31,18 @@ cdef extern from "numpy/ufuncobject.h":
     ctypedef struct PyUFuncObject:
         Inner* functions
         void** data
+
+
+cdef extern from *:
+    """
+    #if defined(__x86_64__) && defined(__GLIBC__)
+    #define fusing_void __attribute__((target_clones("fma", "default"))) void
+    #else
+    #define fusing_void void
+    #endif
+    """
+    # What a function returns that is also compiled for processors with a fused multiply-add.
+    ctypedef void fusing_void
 
 
 cdef struct Loop:
@@ -247,6 +259,43 @@ cdef void repeat(
     while done < size:
         memcpy(out + done, out, min(done, size - done))
         done *= 2
+
+
+cdef fusing_void lerp_reals(Real* out, Real* start, Real* end, Real weight, int64_t count) noexcept:
+    cdef Real* base = start if weight < 0.5 else end
+    cdef Real factor = weight if weight < 0.5 else weight - <Real>1
+    cdef int64_t i
+    for i in range(count):
+        if Real is float:
+            out[i] = fmaf(factor, end[i] - start[i], base[i])
+        else:
+            out[i] = fma(factor, end[i] - start[i], base[i])
+
+
+cdef void lerp(
+    char* out, char* start, char* end, double weight, int64_t count, DType dtype
+) noexcept:
+    """For a weight between 0 and 1. It rounds once, as torch does on a processor that can."""
+    if dtype == FLOAT32:
+        lerp_reals(<float*>out, <float*>start, <float*>end, <float>weight, count)
+    else:
+        lerp_reals(<double*>out, <double*>start, <double*>end, weight, count)
+
+
+cdef bint differ(char* left, char* right, int64_t count, DType dtype, int itemsize) noexcept:
+    """As `!=` has it: NaN differs from itself, and the two zeros do not differ."""
+    cdef char flags[1024]
+    cdef Stream inputs[2]
+    cdef int64_t done = 0, size
+    while done < count:
+        size = min(count - done, <int64_t>sizeof(flags))
+        inputs[0] = Stream(left + done * itemsize, itemsize)
+        inputs[1] = Stream(right + done * itemsize, itemsize)
+        run_ufunc(NOT_EQUAL, dtype, inputs, Stream(&flags[0], 1), size)
+        if memchr(flags, 1, size) != NULL:
+            return True
+        done += size
+    return False
 
 
 cdef inline void select_bits(Bits* out, uint8_t* mask, Bits* yes, Bits* no, int64_t count) noexcept:

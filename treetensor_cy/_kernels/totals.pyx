@@ -18,7 +18,7 @@ from treetensor_cy._kernels.descriptor cimport (
     Leaf,
 )
 from treetensor_cy._kernels.kernel cimport Kernel
-from treetensor_cy._kernels.leaf cimport describe, new_tensor
+from treetensor_cy._kernels.leaf cimport describe, new_tensor, same_shape
 from treetensor_cy._kernels.packing cimport join_small
 from treetensor_cy._kernels.torch_state cimport Mode
 
@@ -55,6 +55,47 @@ cdef class JoinSmall(Kernel):
         return 0
 
 
+@cython.final
+cdef class Compare(Kernel):
+    """`equal`. It settles the pairs of small leaves that are, and answers if one is not."""
+
+    def __init__(self):
+        self.reads_packs = True
+
+    cdef int run(self, Call call, family, Mode* mode) except -1:
+        cdef Leaf left, right
+        cdef size_t i
+        cdef Mode without_grad = Mode(False, mode.inference)
+        cdef double unstrided[2][MAX_STRIDED_NUMEL]
+        for i in range(call.pending.size() if len(call.leaves) == len(call.values) == 2 else 0):
+            if not describe(call.results[i], &left, &without_grad) or not is_readable(&left):
+                continue
+            if not describe((<list>call.leaves[1])[i], &right, &without_grad):
+                continue
+            if left.dtype != right.dtype or not loops.has_loops(left.dtype):
+                continue
+            if left.numel > 4 * MAX_SUMMED_NUMEL or not is_readable(&right):
+                continue
+            if left.ndim != right.ndim or not same_shape(left.shape, right.shape, left.ndim):
+                call.answer = False
+                return 0
+            make_dense(&left, unstrided[0])
+            make_dense(&right, unstrided[1])
+            if loops.differ(left.data, right.data, left.numel, left.dtype, left.itemsize):
+                call.answer = False
+                return 0
+            call.pending[i] = 0
+        if len(call.leaves) == 2 and not call.labels and not call.has_pending():
+            call.answer = True
+        return 0
+
+
+cdef inline void make_dense(Leaf* leaf, double* room) noexcept:
+    if not leaf.dense:
+        read_all(<char*>room, leaf)
+        leaf.data = <char*>room
+
+
 cdef DType common_dtype(Call call, Mode* mode, int64_t* count) except? UNKNOWN:
     cdef Leaf leaf
     cdef DType dtype = UNKNOWN
@@ -82,9 +123,7 @@ cdef object reduce_floats(str name, Call call, DType dtype, int64_t count, Mode*
             partial = (vector_norm if is_norm else torch_sum)(call.results[i]).item()
             total += partial * partial if is_norm else partial
             continue
-        if not leaf.dense:
-            read_all(<char*>unstrided, &leaf)
-            leaf.data = <char*>unstrided
+        make_dense(&leaf, unstrided)
         total += loops.total(leaf.data, leaf.numel, dtype, is_norm)
     if is_norm:
         total = sqrt(total)
