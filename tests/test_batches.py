@@ -258,3 +258,21 @@ def test_stack_union():
     assert ttorch.stack_union(samples, fill=float("nan"))[0].info.episode.n[0].isnan()
     with pytest.raises(KeyError, match="info"):
         ttorch.stack_union([*samples, {"info": 1}])
+
+
+@pytest.mark.parametrize(
+    "index", [1, slice(2), torch.tensor([2, 0]), torch.tensor([1, 0, 1]).bool()]
+)
+def test_row_writes_that_record_gradients(index, both_paths):
+    weights = ttorch.Tensor({key: torch.randn(3, 2) for key in "ab"}).requires_grad_()
+    tree, plain = weights * 1, {key: weights[key] * 1 for key in weights}
+    tree[index] = (weights * 3)[index]
+    for key in plain:
+        plain[key][index] = (weights[key] * 3)[index]
+    found = [
+        torch.autograd.grad(x["a"].sum() + x["b"].sum(), weights.leaves()) for x in (tree, plain)
+    ]
+    assert_same(*found)
+    tree.b = weights.b
+    with unchanged(tree), pytest.raises(RuntimeError, match="leaf Variable.*at b"):
+        tree[index] = 0

@@ -109,7 +109,7 @@ def test_training_updates_are_packed_under_no_grad():
     params.grad = ttorch.ones_like(params)
     with torch.no_grad():
         assert torch_calls(lambda: average.lerp_(params, 1.5)) == ["aten::lerp_"]
-        assert torch_calls(lambda: params.grad.mul_(1.5)) == []
+        assert torch_calls(lambda: params.grad.mul_(0.5)) == []
         assert torch_calls(lambda: params.grad.norm(reduce=True)) == []
     assert params.grad.max() == params.grad.min() == 0.5
 

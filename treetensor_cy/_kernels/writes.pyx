@@ -25,8 +25,10 @@ from treetensor_cy._kernels.kernel cimport Kernel
 from treetensor_cy._kernels.leaf cimport (
     bump_version,
     can_write,
+    describe,
     describe_data,
     is_better_threaded,
+    is_plain_type,
     locate,
     same_shape,
 )
@@ -188,6 +190,37 @@ cdef RowCopies plan_copies(Call call, index, value, Mode* mode):
     return plan if plan.count else None
 
 
+cdef bint torch_cannot_fail(Call call, index, value, Mode* mode) except -1:
+    """Whether the pending writes are plain copies, but for the gradients that they record."""
+    cdef Mode without_grad = Mode(False, mode.inference)
+    cdef Selection selection = select_rows(index, mode, True)
+    cdef vector[char] shared
+    cdef Copy copy
+    cdef size_t i
+    if not (type(index) is int or type(index) is slice or is_plain_type(index)):
+        return False
+    if selection is None or find_shared(call, False, shared):
+        return False
+    for i in range(call.pending.size()):
+        target = (<list>call.leaves[0])[i]
+        source = value if len(call.leaves) == 1 else (<list>call.leaves[1])[i]
+        if not call.pending[i]:
+            continue
+        if not describe(target, &copy.target, &without_grad) or not can_write(target, &copy.target):
+            return False
+        if not describe_data(source, &copy.source, &without_grad):
+            return False
+        if copy.source.origin != FROM_NUMBER and (
+            copy.source.origin != FROM_TENSOR or copy.source.dtype != copy.target.dtype
+        ):
+            return False
+        if not selection.fit(&copy.target) or not can_copy(&copy, selection):
+            return False
+        if target._base is not None or (target.is_leaf and target.requires_grad):
+            return False
+    return True
+
+
 cdef bint copy_into_views(Call call, index, Mode* mode) except -1:
     """Rows that are not plain CPU memory, as on a GPU: one foreach kernel per dtype."""
     cdef Leaf leaf
@@ -219,6 +252,8 @@ cdef class RowWrite(Kernel):
             if call.labels and not call.has_pending():
                 plan.cells = plan_cell_writes(call, plan.selection) if has_rows else None
                 call.labels = () if plan.cells is not None or not has_rows else call.labels
+        elif mode.grad and not call.labels and torch_cannot_fail(call, index, value, mode):
+            call.is_vouched_for = True
         elif has_rows and not call.labels and not call.irregular and type(index) in (int, slice):
             for i in range(call.pending.size() if copy_into_views(call, index, mode) else 0):
                 call.pending[i] = 0

@@ -32,6 +32,8 @@ from .convert import NUMERIC_KINDS, convert_leaves, holds_only_numbers, to_leaf
 from .protocol import Commit, Facts, LabelKind, PerOutput, Replacement, plain_value
 from .rows import Misaligned, RowChange
 
+_PLAIN_DATA = {torch.Tensor, np.ndarray}
+
 
 def all_same(values: Sequence[Any]) -> bool:
     return all(same_value(values[0], value) for value in values[1:])
@@ -55,8 +57,14 @@ def _is_same_memory(before: Any, after: Any) -> bool:
 
 def convert_with_labels(data: Any, family: Any, convert: Callable[[Any], Any]) -> Any:
     """For a conversion to another dtype or device, which copies some leaves."""
-    tree = convert_leaves(data, family, convert)
+    return with_labels_of(data, convert_leaves(data, family, convert), family)
+
+
+def with_labels_of(data: Any, tree: Any, family: Any) -> Any:
+    """`tree`, which is `data` converted, with labels that suit what the two now share."""
     before = [] if walk.is_traced() else walk.leaves_of(data)
+    if {*map(type, before)} <= _PLAIN_DATA:
+        return tree
     constants = [i for i, leaf in enumerate(before) if walk.tag(leaf) == containers.CONSTANT]
     if not constants and Column not in {*map(type, before)}:
         return tree

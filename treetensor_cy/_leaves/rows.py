@@ -30,14 +30,24 @@ class Misaligned(RuntimeError):
     """A label cannot follow. `RowChange.explain` turns it into the error that users see."""
 
 
-def pad_leading(args: Args, kwargs: Kwargs, leading: Sequence[int]) -> tuple[Args, Kwargs]:
-    """Give the arguments that were wrapped in `leading` as many dimensions as any other."""
+def pad_leading(
+    args: Args, kwargs: Kwargs, leading: Sequence[int], known: dict[Any, Any] | None = None
+) -> tuple[Args, Kwargs]:
+    """Give the arguments that were wrapped in `leading` as many dimensions as any other.
+
+    `known` keeps the results for the next leaf.
+    """
     values = [*args, *kwargs.values()]
     ndim = max([getattr(value, "ndim", 0) for value in values])
     for number in leading:
-        if isinstance(values[number], (torch.Tensor, np.ndarray)) and values[number].ndim < ndim:
-            values[number] = values[number][(..., *[None] * (ndim - values[number].ndim))]
-    return tuple(values[: len(args)]), dict(zip(kwargs, values[len(args) :]))
+        value = values[number]
+        if known and (id(value), ndim) in known:
+            values[number] = known[id(value), ndim]
+        elif isinstance(value, (torch.Tensor, np.ndarray)) and value.ndim < ndim:
+            values[number] = value[(..., *[None] * (ndim - value.ndim))]
+            if known is not None:
+                known[id(value), ndim] = values[number]
+    return tuple(values[: len(args)]), dict(zip(kwargs, values[len(args) :])) if kwargs else kwargs
 
 
 def _shared_rank(left: Sequence[int], right: Sequence[int]) -> int:

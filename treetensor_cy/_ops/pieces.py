@@ -13,6 +13,7 @@ import torch
 
 from .._leaves import sharded
 from .._leaves.kinds import data_kind
+from .._walk import walk
 from . import blocks
 
 Pieces = list[torch.Tensor]
@@ -26,14 +27,20 @@ def from_leaves(leaves: list[Any]) -> Pieces:
     pieces: Pieces = []
     small: dict[Any, Pieces] = {}
     for leaf in leaves:
-        kind = data_kind(leaf)
-        leaf = torch.as_tensor(leaf) if kind is None else kind.elements(leaf)
-        is_small = len(leaves) > 3 and leaf.numel() <= _SMALL_NUMEL
-        if is_small and blocks.is_ordinary(leaf):
-            small.setdefault((leaf.dtype, leaf.device), []).append(leaf.flatten())
+        if type(leaf) is not torch.Tensor:
+            kind = data_kind(leaf)
+            leaf = torch.as_tensor(leaf) if kind is None else kind.elements(leaf)
+        if len(leaves) > 3 and leaf.numel() <= _SMALL_NUMEL and blocks.is_ordinary(leaf):
+            small.setdefault((leaf.dtype, leaf.device), []).append(leaf)
         else:
             pieces.append(leaf)
-    return pieces + [torch.cat(group) for group in small.values()]
+    return pieces + [_flattened(group) for group in small.values()]
+
+
+def _flattened(group: Pieces) -> torch.Tensor:
+    if walk.is_traced() or torch._C._are_functorch_transforms_active():
+        return torch.cat([leaf.flatten() for leaf in group])
+    return torch._utils._flatten_dense_tensors(group)
 
 
 def _is_inexact(dtype: torch.dtype) -> bool:

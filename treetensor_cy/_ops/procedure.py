@@ -212,4 +212,5 @@ def _convert_arrays(call: Call) -> None:
 
 
 def _with_leading(target: Any, leading: Any) -> Callable[..., Any]:
-    return lambda *args, **kwargs: invoke(target, *pad_leading(args, kwargs, leading))
+    known: Any = None if walk.is_traced() else {}  # the call keeps each operand, and its id, alive
+    return lambda *args, **kwargs: invoke(target, *pad_leading(args, kwargs, leading, known))

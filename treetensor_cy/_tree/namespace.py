@@ -13,7 +13,7 @@ from typing_extensions import Unpack
 
 from .._kernels.converting import copy_tree
 from .._leaves.convert import convert_leaves, to_leaf
-from .._leaves.labels import convert_with_labels
+from .._leaves.labels import convert_with_labels, with_labels_of
 from .._table.members import named
 from .._table.operation import Operation
 from .._walk import walk
@@ -94,8 +94,9 @@ def as_tensor(data: Any, dtype: Any = None, device: Any = None) -> Any:
     """
     if not walk.is_tree(data):
         return torch.as_tensor(data, dtype=dtype, device=device)
-    if dtype is None and device is None and not isinstance(data, Node):
-        return Tensor._convert(data)
+    if dtype is None and device is None:
+        tree = Tensor._convert(data)
+        return with_labels_of(data, tree, Tensor) if isinstance(data, Node) else tree
     convert = functools.partial(to_leaf, dtype=dtype, device=device)
     return convert_with_labels(data, Tensor, convert)
 

@@ -26,6 +26,10 @@ from treetensor_cy._walk import containers, errors
 from treetensor_cy._walk.node import Node
 
 
+cdef extern from "Python.h":
+    Py_ssize_t PyDict_GET_SIZE(object)
+
+
 cdef object node_type = Node
 cdef int MAX_DEPTH = errors.MAX_DEPTH
 cdef Rules TREE_RULES = containers.TREE_RULES
@@ -41,6 +45,11 @@ cdef object take_apart(container, obj, list context_out):
         raise TypeError(f"the children of {type(obj).__name__} must be a dict, list or tuple")
     context_out.append(context)
     return children
+
+
+cdef inline Py_ssize_t size_of(children) noexcept:
+    """Of a dict, a list or a tuple."""
+    return PyDict_GET_SIZE(children) if isinstance(children, dict) else Py_SIZE(children)
 
 
 cdef inline bint is_list(Rules rules, obj, int tag) except -1:
@@ -147,7 +156,7 @@ cdef class Structure:
         else:
             children = open_node(obj) if tag == TREE else obj
         node.keyed = isinstance(children, dict)
-        node.arity = size = len(children)
+        node.arity = size = size_of(children)
         # Until the subtree is complete, `entry_path` must see it as reaching to the end.
         node.end = -1
 
@@ -172,7 +181,7 @@ cdef class Structure:
                 value = <object>PySequence_Fast_GET_ITEM(children, i)
                 holds_data |= self.read_node(value, NULL, leaves, is_leaf, depth + 1)
                 i += 1
-        if i != size or len(children) != size:
+        if i != size or size_of(children) != size:
             where = errors.format_path(self.entry_path(at))
             raise RuntimeError(f"the container at {where} changed size during the walk")
 
