@@ -8,6 +8,7 @@ import torch.nn.functional as F
 
 import treetensor_cy as ttorch
 from treetensor_cy import NestedTensor
+from treetensor_cy._leaves.ragged import operations
 
 from .helpers import assert_same, needs_fast_paths, torch_calls
 from .operator_samples import is_mirrored, op_db
@@ -67,8 +68,9 @@ def test_items_are_views_and_can_be_written():
         nested[0] = torch.ones(1, 2)
 
 
-def test_elementwise_work_is_one_kernel():
+def test_elementwise_work_is_one_kernel(monkeypatch):
     nested = NestedTensor(sequences())
+    monkeypatch.setattr(operations, "RaggedCall", None)  # and it needs no lining up
     assert torch_calls(lambda: torch.tanh(nested * nested)) == ["aten::mul", "aten::tanh"]
 
 

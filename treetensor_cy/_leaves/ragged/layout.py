@@ -47,7 +47,9 @@ class RaggedLayout:
         return mask
 
     def same_as(self, other: RaggedLayout) -> bool:
-        return self is other or np.array_equal(self.sizes, other.sizes)
+        return self is other or (
+            self.sizes.shape == other.sizes.shape and self.sizes.tobytes() == other.sizes.tobytes()
+        )
 
     @functools.cached_property
     def owners(self) -> np.ndarray:

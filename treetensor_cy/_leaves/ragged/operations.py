@@ -13,11 +13,13 @@ import numpy as np
 import torch
 
 from ..._kernels import segments
+from ..._table.declarations import TABLE
 from ..._table.indexing import parts_of
 from ..._table.moves import Joins, MoveAlong, Reshape
 from ..._table.operation import Action, Args, Kwargs
-from ..._table.rules import POOLED, Along, Loss, Matmul, as_dims
+from ..._table.rules import ELEMENTWISE, POOLED, Along, Loss, Matmul, as_dims
 from ..._walk import walk
+from ..._walk.traced import invoke
 from ..column import on_cpu
 from ..convert import to_leaf
 from .along import along_items
@@ -29,7 +31,27 @@ from .layout import RaggedLayout
 _WRITES = (Action.UPDATE, Action.COPY)
 
 
+def _buffers_if_alike(args: Args) -> list[Any] | None:
+    """For numbers, and whole batches that share the first one's layout: these need no lining up."""
+    first, found = args[0], []
+    for x in args if isinstance(first, RaggedBatch) else ():
+        if isinstance(x, RaggedBatch) and x._layout is first._layout and x._starts is None:
+            if x._buffer.ndim != first._buffer.ndim:
+                return None
+            x = x._buffer
+        elif type(x) is not float and type(x) is not int:
+            return None
+        found.append(x)
+    return found
+
+
 def apply(name: str, target: Any, args: Args, kwargs: Kwargs) -> Any:
+    row = TABLE.get(name)
+    is_plain = row and row.rows is ELEMENTWISE and row.action == Action.APPLY and not row.choose
+    buffers = _buffers_if_alike(args) if is_plain and args and not kwargs else None
+    if buffers:
+        result = invoke(target, tuple(buffers), kwargs)
+        return args[0] if result is buffers[0] else _as_batches(args[0], result)
     call = RaggedCall(name, target, args, kwargs)
     rule, action = call.rule, call.declaration.action
     if rule.keeps_shapes and action != Action.REDESCRIBE:
@@ -114,9 +136,13 @@ def _elementwise(call: RaggedCall) -> Any:
         raise TypeError(f"{call.name} cannot write a ragged batch into a dense tensor")
     if like._starts is not None and call.name in ("detach", "data"):  # still a view
         return like._like(call.invoke([like._buffer]), None, like._starts)
+    if getattr(result, "layout", torch.strided) != torch.strided:
+        raise call.refusal()
+    return _as_batches(like, result)
+
+
+def _as_batches(like: RaggedBatch, result: Any) -> Any:
     if isinstance(result, torch.Tensor):
-        if result.layout != torch.strided:
-            raise call.refusal()
         return like._like(result)
     return map_outputs(lambda x: like._like(x[0]) if torch.is_tensor(x[0]) else x[0], [result])
 
@@ -139,13 +165,15 @@ def _pooled(call: RaggedCall) -> Any:
 
 def _class_loss(call: RaggedCall, rule: Loss) -> Any:
     """The classes are dimension 1, as in torch, or the last one of `(batch, length, classes)`."""
-    scores, targets = call.site.argument(0, ["input"]), call.site.argument(1, ["target"])
+    site = call.site
+    scores, targets = given = site.argument(0, ["input"]), site.argument(1, ["target"])
     if not isinstance(scores, RaggedBatch) or scores.ndim < 3:
         raise call.refusal()
     is_ragged = isinstance(targets, RaggedBatch)
     same_rows = is_ragged and scores._layout.rank == 1 and scores._layout.same_as(targets._layout)
     if same_rows and scores.ndim == 3 and targets.ndim == 2:
-        if len(scores) and (scores._layout.lengths == scores._tail[0]).all():
+        lengths, classes = scores._layout.lengths, scores._buffer.shape[1]
+        if len(lengths) and lengths[0] == classes and (lengths == classes).all():
             raise RuntimeError(
                 "every length equals the number of classes, so either dimension could hold them; "
                 "pass scores.concat and targets.concat"
@@ -163,9 +191,9 @@ def _class_loss(call: RaggedCall, rule: Loss) -> Any:
             targets = _with_rank(targets, scores._layout.rank)
             if not scores._layout.same_as(targets._layout):
                 raise RuntimeError("the scores and the targets have items of different shapes")
-    like = scores if targets.ndim == scores.ndim else scores._like(scores.concat[:, 0].detach())
-    replaced = {id(call.site.argument(0, ["input"])): scores.concat}
-    replaced[id(call.site.argument(1, ["target"]))] = _as_rows(targets, like)
+    is_dense_index = not is_ragged and targets.ndim < scores.ndim
+    like = scores._like(scores.concat[:, 0].detach()) if is_dense_index else scores
+    replaced = {id(given[0]): scores.concat, id(given[1]): _as_rows(targets, like)}
     result = call.invoke([replaced.get(id(value), value) for value in call.values])
     return scores._like(result) if result.ndim else result
 
