@@ -20,6 +20,7 @@ cdef struct Fields:
     int64_t inference_keys  # and of one made in inference mode
 
 
+cdef size_t search(int64_t* words, size_t limit, int64_t value) except? 0
 cdef bint find_fields(Fields* fields) except -1
 
 

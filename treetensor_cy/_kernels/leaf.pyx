@@ -33,6 +33,7 @@ from treetensor_cy._kernels.dlpack cimport (
     DLTensor,
 )
 from treetensor_cy._kernels.impl cimport Fields, impl_of
+from treetensor_cy._kernels.spares cimport note_new, take_spare
 from treetensor_cy._kernels.symbols cimport Offset, Returned, Sizes, Symbols
 from treetensor_cy._kernels.torch_state cimport Access, torch_access
 
@@ -308,16 +309,21 @@ cdef object new_strided_tensor(
         data[0] = <char*><size_t>tensor.data_ptr()
         return tensor
 
-    if strides == NULL:
-        strides = row_major
+    cdef Returned made
+    cdef int64_t* steps
+    cdef int code = TORCH_CODES[<int>dtype]
+    tensor = take_spare(code, ndim, shape, <int64_t>size) if strides == NULL else None
+    if tensor is None:
         for dim in range(ndim - 1, -1, -1):
-            strides[dim] = stride
+            row_major[dim] = stride
             stride *= shape[dim]
-    cdef Returned made = symbols.empty(
-        Sizes(shape, ndim), Sizes(strides, ndim), TORCH_CODES[<int>dtype], 0
-    )
-    data[0] = <char*>(<int64_t*>(<int64_t*>made.impl)[fields.storage])[fields.data]
-    return symbols.wrap(&made)
+        steps = &row_major[0] if strides == NULL else strides
+        made = symbols.empty(Sizes(shape, ndim), Sizes(steps, ndim), code, 0)
+        tensor = symbols.wrap(&made)
+        if strides == NULL:
+            note_new(tensor)
+    data[0] = <char*>(<int64_t*>impl_of(<PyObject*>tensor)[fields.storage])[fields.data]
+    return tensor
 
 
 cdef object new_array(DType dtype, int ndim, int64_t* shape, char** data):

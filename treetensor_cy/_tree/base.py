@@ -9,6 +9,7 @@ from typing import Any, ClassVar, TypeVar, overload
 
 from typing_extensions import Self, Unpack
 
+from .._kernels.spares import keep_spares_of
 from .._ops.entry import EXECUTORS, get_item, speed_up_operators
 from .._walk import paths, walk
 from .._walk.containers import TREE_RULES
@@ -88,6 +89,7 @@ class Tree(Node):
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         speed_up_attributes(cls)
+        keep_spares_of(cls)
         speed_up_operators(cls, Tree.__setitem__)
         for hook in subclass_hooks:
             hook(cls)
