@@ -30,7 +30,8 @@ if SANITIZE:
     ]
 else:
     link_flags = []
-    compile_flags = [] if sys.platform == "win32" else ["-O3", "-g0", "-fno-trapping-math"]
+    optimised = ["-O3", "-g0", "-fno-trapping-math", "-fvisibility=hidden"]
+    compile_flags = [] if sys.platform == "win32" else optimised
 
 extensions = [
     Extension(

@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import treetensor_cy as ttorch
+import treetensor_cy.numpy as tnp
 from treetensor_cy._kernels.elementwise import Elementwise
 from treetensor_cy._table.declarations import TABLE
 from treetensor_cy._walk.node import is_packed
@@ -404,3 +405,29 @@ def test_importing_is_light_and_works_in_any_mode():
         assert not {"torch._dynamo", "safetensors", "treetensor_cy.numpy"} & set(sys.modules)
         """
     )
+
+
+@pytest.mark.parametrize("index", [[3], [3, 0], [1, 1, -1, 2], [True, False, True, True, False]])
+@pytest.mark.parametrize(
+    "leaf",
+    [
+        torch.arange(15.0).view(3, 5).t(),
+        torch.arange(40).view(5, 8)[:, 1::3],
+        torch.arange(12.0)[::2].expand(5, 6),
+        torch.arange(5.0)[:, None].expand(5, 4),
+        torch.arange(10.0).view(1, 10)[:, ::2].t(),
+    ],
+)
+def test_rows_of_a_strided_matrix_have_the_values_and_strides_of_the_plain_call(leaf, index):
+    found, expected = ttorch.Tensor({"x": leaf})[torch.tensor(index)].x, leaf[torch.tensor(index)]
+    assert found.equal(expected) and found.stride() == expected.stride()
+    for array in (leaf.numpy(), leaf.numpy()[::-1, ::-1]):
+        found, expected = tnp.ndarray({"x": array})[np.array(index)].x, array[np.array(index)]
+        assert np.array_equal(found, expected) and found.flags.c_contiguous
+
+
+def test_a_stack_of_batches_stacks_their_columns(all_paths):
+    first = ttorch.Tensor({"x": torch.arange(3), "name": ["a", "b", "c"]})
+    stacked = ttorch.stack([first, first.flip(0)])
+    assert stacked.name.tolist() == [["a", "b", "c"], ["c", "b", "a"]]
+    assert stacked[1, 0].name == "c" and stacked[1, 0].x == 2

@@ -199,6 +199,12 @@ class Operands:
     cpu = property(lambda self: torch.device("cpu"))
 
     @property
+    def masks(self):
+        """A fresh mask for each call, so that the number of rows changes too."""
+        draws = np.random.default_rng(3).random((2000, self.length))
+        return itertools.cycle(torch.tensor(draws < 1 / 3).unbind())
+
+    @property
     def samples(self):
         """Fresh random rows for each call, as a tensor and as an array."""
         arrays = np.random.default_rng(2).integers(self.length, size=(2000, 256))

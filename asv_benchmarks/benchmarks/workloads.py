@@ -113,7 +113,9 @@ WORK = {
         before="chosen, numbers = next(samples)",
     ),
     "mask": Expression(
-        "x[mask]", ("x[mask]",), "[name for name, keep in zip(names, mask.tolist()) if keep]"
+        "x[chosen]",
+        names="[name for name, keep in zip(names, chosen.tolist()) if keep]",
+        before="chosen = next(masks)",
     ),
     "repeat_interleave": Expression(
         "x.repeat_interleave(4, dim=0)", names="[name for name in names for _ in range(4)]"

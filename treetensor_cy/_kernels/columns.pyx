@@ -177,21 +177,24 @@ cdef int gather_columns(Call call, Selection selection) except -1:
     return 0
 
 
-cdef int64_t rows_joined(Call call, Py_ssize_t position, bint stacking) except -1:
-    """The length of the joined Column; 0 unless it has one dimension."""
-    cdef Leaf slots
-    cdef int64_t count = 0
+cdef int joined_shape(Call call, Py_ssize_t position, bint stacking, int64_t* shape) except -1:
+    """Fills `shape`, and returns its length; or 0 for labels that are not of the plain cases."""
+    cdef Leaf slots, leaf
+    cdef int64_t strings = 0, rows = 0, count = len(call.leaves)
     for leaves in call.leaves:
         label = (<list>leaves)[position]
         if stacking and type(label) is str:
-            count += 1
-        elif stacking or not is_column(label):
+            strings += 1
+        elif not is_column(label) or not describe_slots(label, &slots) or slots.ndim != 1:
             return 0
-        elif describe_slots(label, &slots) and slots.ndim == 1:
-            count += slots.numel
+        elif stacking and (call.options or call.irregular):  # it may be one sample's list
+            return 0
+        elif stacking and not has_rows_of(call, &slots, 1, &leaf):
+            return 0
         else:
-            return 0
-    return count
+            rows += slots.numel
+    shape[0], shape[1] = count if stacking else rows, rows // count
+    return 1 if strings == count or not stacking else 0 if strings else 2
 
 
 cdef bint all_none(Call call, Py_ssize_t position) except -1:
@@ -202,22 +205,24 @@ cdef bint all_none(Call call, Py_ssize_t position) except -1:
 
 
 cdef int join_columns(Call call, bint stacking) except -1:
-    """Along the first dimension: a stack of strings, or a cat of Columns."""
+    """Along the first dimension: a stack of strings, or Columns of one dimension."""
     cdef Leaf slots
-    cdef int64_t count, i
+    cdef int64_t shape[2]
+    cdef int64_t i
+    cdef int ndim
     cdef PyObject** out
     for position in call.labels:
-        if not all_none(call, position) and not rows_joined(call, position, stacking):
+        if not all_none(call, position) and not joined_shape(call, position, stacking, shape):
             return 0
     for position in call.labels:
-        count = rows_joined(call, position, stacking)
-        if count == 0:
+        ndim = joined_shape(call, position, stacking, shape)
+        if ndim == 0:
             continue
-        cells = new_cells(count)
+        cells = new_cells(shape[0] * (shape[1] if ndim == 2 else 1))
         out = items_of(cells)
         for leaves in call.leaves:
             label = (<list>leaves)[position]
-            if stacking:
+            if type(label) is str:
                 put(out, <PyObject*>label)
                 out += 1
                 continue
@@ -227,7 +232,7 @@ cdef int join_columns(Call call, bint stacking) except -1:
                 put(out + i, source[(<int64_t*>(slots.data + i * slots.strides[0]))[0]])
             out += slots.numel
         column = object.__new__(call.op.library.column)
-        call.results[position] = owning(column, cells, 1, &count)
+        call.results[position] = owning(column, cells, ndim, shape)
     call.labels = ()
     return 0
 

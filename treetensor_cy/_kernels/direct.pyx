@@ -50,6 +50,9 @@ cdef enum:
 
 # One for each input, and one for steps between. No Python code runs while they are in use.
 cdef double SCRATCH[5][MAX_NUMEL]
+# Each call in place hands the memory of its plan on to the next.
+cdef vector[Task] spare_tasks
+cdef size_t MAX_SPARE_TASKS = 256
 cdef DType PROMOTED[16][16]
 cdef tuple TAKES_A_NUMBER_FIRST = (operator.add, operator.sub, operator.mul)
 
@@ -441,7 +444,6 @@ cdef class Loop:
     cdef bint run_in_place(self, Call call, Mode* mode) except -1:
         """If no write can fail, make the small ones and return True. Else do nothing."""
         cdef Job job
-        cdef vector[Task] tasks
         cdef vector[char] shared
         cdef Leaf* lead
         cdef size_t i
@@ -449,7 +451,10 @@ cdef class Loop:
         job.in_place, job.cast_to = True, UNKNOWN
         if call.places[0].argument != 0 or not self.read_arguments(call, &job, mode):
             return False
-        tasks.resize(call.pending.size())
+        cdef vector[Task] tasks
+        tasks.swap(spare_tasks)
+        if tasks.size() < call.pending.size():
+            tasks.resize(call.pending.size())
         for i in range(call.pending.size()):
             if call.pending[i] and not (
                 self.plan(call, i, &job, &tasks[i], mode)
@@ -459,11 +464,13 @@ cdef class Loop:
         if find_shared(call, True, shared):
             return False
         for i in range(call.pending.size()):
-            lead = &tasks[i].inputs[tasks[i].lead]
-            if call.pending[i] and lead.numel <= MAX_NUMEL:
+            lead = &tasks[i].inputs[tasks[i].lead] if call.pending[i] else NULL
+            if lead != NULL and lead.numel <= MAX_NUMEL:
                 self.compute(&job, &tasks[i], lead.data)
                 bump_version(targets[i])
                 call.pending[i] = 0
+        if tasks.size() <= MAX_SPARE_TASKS:
+            tasks.swap(spare_tasks)
         return True
 
 

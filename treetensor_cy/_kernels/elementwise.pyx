@@ -23,7 +23,10 @@ cdef object device_type = torch.device, dtype_type = torch.dtype, CPU = torch.de
 
 
 cdef inline bint is_cpu(value) except -1:
-    return value == "cpu" if type(value) is str else type(value) is device_type and value == CPU
+    global CPU
+    if value is not CPU and type(value) is device_type and value == CPU:
+        CPU = value  # programs pass one object again and again, and comparing devices is slow
+    return value is CPU or (type(value) is str and value == "cpu")
 
 
 cdef inline bint can_pack(Call call) except -1:

@@ -5,7 +5,12 @@ from libc.stdint cimport int64_t
 from libc.string cimport memcpy
 
 from treetensor_cy._kernels.columns cimport columns_have_rank, gather_columns
-from treetensor_cy._kernels.copying cimport copy_bytes, prefetch_all
+from treetensor_cy._kernels.copying cimport (
+    MAX_STRIDED_NUMEL,
+    copy_bytes,
+    move_strided,
+    prefetch_all,
+)
 from treetensor_cy._kernels.descriptor cimport (
     FROM_TENSOR,
     INT64,
@@ -55,7 +60,7 @@ cdef inline void copy_rows(char* out, Leaf* leaf, Selection selection, int64_t s
 
 cdef object gather_leaf(Leaf* leaf, Selection selection, bint as_array):
     cdef int64_t shape[MAX_DIMS]
-    cdef int64_t size = selection.row_numel * leaf.itemsize
+    cdef int64_t size = selection.row_numel * leaf.itemsize, row
     cdef int ndim = selection.ndim + leaf.ndim - selection.depth, dim
     for dim in range(ndim):
         is_row = dim < selection.ndim
@@ -65,8 +70,11 @@ cdef object gather_leaf(Leaf* leaf, Selection selection, bint as_array):
         result = new_array(leaf.dtype, ndim, shape, &out)
     else:
         result = new_tensor(leaf.dtype, ndim, shape, &out)
+    if not selection.has_dense_rows:
+        for row in selection.rows:
+            out = move_strided(out, leaf, leaf.data + row * selection.row_stride, 1, False)
     # The constant sizes give scalar fields, the commonest, a loop without a branch.
-    if size == 4:
+    elif size == 4:
         copy_rows(out, leaf, selection, 4)
     elif size == 8:
         copy_rows(out, leaf, selection, 8)
@@ -75,6 +83,16 @@ cdef object gather_leaf(Leaf* leaf, Selection selection, bint as_array):
     else:
         copy_rows(out, leaf, selection, size)
     return result
+
+
+cdef inline bint gives_row_major(Leaf* leaf, Selection selection) noexcept:
+    """Whether torch surely would too, and the rows are dense or short."""
+    if selection.has_dense_rows:
+        return selection.row_stride >= selection.row_numel * leaf.itemsize
+    is_matrix = leaf.ndim == 2 and selection.depth == selection.ndim == 1
+    if not is_matrix or selection.rows.size() == 1 or leaf.strides[1] == 0:
+        return False
+    return 1 < selection.row_numel <= MAX_STRIDED_NUMEL
 
 
 cdef bint suits_index_select(Leaf* leaf, Selection selection) except -1:
@@ -104,10 +122,10 @@ cdef int gather(Call call, Selection selection, Mode* mode) except -1:
         tensor = leaves[i]
         if not (read_array(tensor, &leaf) if as_array else describe(tensor, &leaf, mode)):
             continue
-        if not selection.fit(&leaf) or not selection.has_dense_rows or selection.ndim == 0:
+        if not selection.fit(&leaf) or selection.ndim == 0:
             continue
-        if selection.row_stride < selection.row_numel * leaf.itemsize:
-            continue  # torch would give other strides
+        if not gives_row_major(&leaf, selection):
+            continue
         if suits_index_select(&leaf, selection):
             call.settle(i, index_select(tensor, selection))
         else:

@@ -188,8 +188,9 @@ cdef bint describe(obj, Leaf* leaf, Mode* mode) except -1:
     cdef int64_t* impl = impl_of(<PyObject*>obj)
     if access.table == NULL or not is_plain_cpu(impl):
         return False
-    if mode.grad and impl[fields.autograd] != 0 and obj.requires_grad:
-        return False
+    if mode.grad and impl[fields.autograd] != 0:
+        if obj.requires_grad if symbols.requires_grad == NULL else symbols.requires_grad(impl):
+            return False
     leaf.frozen = impl[fields.keys] == fields.inference_keys and not mode.inference
     return read_plain_cpu(obj, impl, leaf) and leaf.numel > 0
 

@@ -1,4 +1,5 @@
 from libc.stdint cimport int64_t, uint64_t
+from libcpp cimport bool
 
 
 cdef struct Sizes:  # c10::ArrayRef
@@ -25,6 +26,7 @@ cdef struct Symbols:
     Returned (*as_strided)(uint64_t, void*, Sizes, Sizes, Offset*) except +
     Returned (*detach)(uint64_t, void*) except +
     void (*bump_version)(void*) except +
+    bool (*requires_grad)(void*) except +  # of a TensorImpl
     # The first argument of `as_strided` and `detach`. It tracks the view, and skips the layer of
     # autograd that has nothing to do for a tensor that records no gradient.
     uint64_t view_keys

@@ -46,6 +46,7 @@ cdef int find_symbols(Symbols* symbols) except -1:
     (<void**>&found.bump_version)[0] = address_of(
         "_ZN5torch8autograd4impl12bump_versionERKN2at6TensorE"
     )
+    (<void**>&found.requires_grad)[0] = address_of("_ZNK3c1010TensorImpl13requires_gradEv")
     if found.wrap != NULL and found.empty != NULL and takes_over(&found):
         symbols[0] = found
     return 0

@@ -86,9 +86,8 @@ cdef class Matcher:
                 found = PyDict_GetItemWithError(children, <object>entries[child].key)
             if found == NULL:
                 complete = False
-            elif Py_TYPE(<object>found) == self.structure.rules.tensor_type and (
-                entries[child].tag == CONSTANT
-            ):
+            elif entries[child].tag == CONSTANT:
+                self.saw_others |= found.ob_type != self.structure.rules.tensor_type
                 replace(self.out, entries[child].first, found)
             else:
                 value = <object>found

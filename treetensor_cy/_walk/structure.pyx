@@ -15,6 +15,7 @@ from treetensor_cy._walk.tags cimport (
     OTHER,
     TREE,
     TUPLE,
+    known_tag,
     tag_of,
 )
 from treetensor_cy._walk.lists cimport empty, push, roomy_list
@@ -120,7 +121,7 @@ cdef class Structure:
     @cython.final
     cdef int read_node(self, obj, PyObject* key, list leaves, is_leaf, int depth) except -1:
         """Append `obj`. Returns whether it holds data rather than only plain values."""
-        cdef int tag = tag_of(self.rules, obj)
+        cdef int tag = tag_of(self.rules, obj), child_tag
         cdef Py_ssize_t at = self.entries.size(), first = len(leaves), size, i = 0, cursor = 0
         cdef PyObject* child_key
         cdef PyObject* child
@@ -166,10 +167,11 @@ cdef class Structure:
                 push(self.owned, child_key)
                 if self.rules.for_tensors and not isinstance(<object>child_key, str):
                     raise errors.bad_key(<object>child_key, self.entry_path(at))
-                if Py_TYPE(<object>child) == self.rules.tensor_type and is_leaf is None:
+                child_tag = known_tag(self.rules, child)
+                if child_tag < TREE and is_leaf is None:
                     self.add_entry(child_key, len(leaves))
                     push(leaves, child)
-                    holds_data = True
+                    holds_data |= child_tag >= ARRAY
                 elif tag == TREE and is_cell(self.rules, <object>child, depth):
                     self.add_entry(child_key, len(leaves))
                     push(leaves, child)

@@ -38,11 +38,17 @@ cdef inline size_t bucket_of(void* cls) noexcept:
     return (<size_t>cls >> 4 ^ <size_t>cls >> 10) & 15
 
 
-cdef inline int tag_of(Rules rules, obj) except -1:
-    cdef PyTypeObject* cls = Py_TYPE(obj)
+cdef inline int known_tag(Rules rules, PyObject* obj) noexcept:
+    """OTHER also for a type that was not met lately. It runs no code, so `obj` may be borrowed."""
+    cdef PyTypeObject* cls = obj.ob_type
     if cls == rules.tensor_type:
         return TENSOR
     cdef size_t bucket = bucket_of(cls)
-    if rules.recent_types[bucket] == <PyObject*>cls:
-        return rules.recent_tags[bucket]
-    return rules.remember(<object>cls)
+    return rules.recent_tags[bucket] if rules.recent_types[bucket] == <PyObject*>cls else OTHER
+
+
+cdef inline int tag_of(Rules rules, obj) except -1:
+    cdef int tag = known_tag(rules, <PyObject*>obj)
+    if tag != OTHER or rules.recent_types[bucket_of(Py_TYPE(obj))] == <PyObject*>Py_TYPE(obj):
+        return tag
+    return rules.remember(type(obj))
