@@ -1,3 +1,5 @@
+import gc
+import weakref
 from collections.abc import Sequence
 
 import numpy as np
@@ -169,3 +171,42 @@ def test_out_cannot_reorder_a_column():
     tree, out = labelled(), labelled()
     with unchanged(out), pytest.raises(RuntimeError, match=r"meta\.name"):
         ttorch.index_select(tree, 0, ORDER, out=out)
+
+
+@pytest.mark.parametrize("wrap", [dict, ttorch.Tensor])
+def test_cat_refuses_strings_that_only_together_are_as_many_as_the_rows(all_paths, wrap):
+    first = {"x": torch.tensor([0]), "name": ["a0", "a1", "a2"]}
+    second = {"x": torch.tensor([1, 2, 3]), "name": ["b0"]}
+    with pytest.raises(RuntimeError, match="Column at .*name"):
+        ttorch.cat([wrap(first), wrap(second)])
+    # Here they belong to another leaf, as the names of a graph's nodes do.
+    first["nodes"], second["nodes"] = torch.zeros(3), torch.ones(1)
+    assert ttorch.cat([wrap(first), wrap(second)]).name == ["a0", "a1", "a2", "b0"]
+
+
+@pytest.mark.parametrize(
+    "derive",
+    [
+        lambda batch: batch,
+        lambda batch: batch[:1],
+        lambda batch: batch[0],
+        lambda batch: batch[[1, 0]],
+        lambda batch: batch.flip(0),
+        lambda batch: (batch, batch.clone()),
+        lambda batch: ttorch.stack([batch[0], batch[1]]),
+        lambda batch: ttorch.stack([batch, batch], 1),
+    ],
+)
+def test_a_cycle_through_a_cell_is_collected_once_nothing_holds_it(both_paths, derive):
+    class Env:
+        pass
+
+    env = Env()
+    env.batch = held = derive(ttorch.Tensor({"x": torch.zeros(2), "env": [env, env]}))
+    reference = weakref.ref(env)
+    del env
+    gc.collect()
+    assert reference().batch is held
+    del held
+    gc.collect()
+    assert reference() is None

@@ -431,3 +431,14 @@ def test_a_stack_of_batches_stacks_their_columns(all_paths):
     stacked = ttorch.stack([first, first.flip(0)])
     assert stacked.name.tolist() == [["a", "b", "c"], ["c", "b", "a"]]
     assert stacked[1, 0].name == "c" and stacked[1, 0].x == 2
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize(("count", "length"), [(8, 408), (30, 40), (30, 5000)])
+@pytest.mark.parametrize("name", ["mul_", "div_", "add_", "sub_", "mul", "div", "clamp_max_"])
+def test_a_scalar_is_not_rounded_to_half_precision_first(dtype, count, length, name):
+    for scalar in (0.9, 1e-8, 65000.0):
+        leaves = {f"k{i}": torch.randn(length).mul(1e-3).to(dtype) for i in range(count)}
+        expected = {key: getattr(leaf.clone(), name)(scalar) for key, leaf in leaves.items()}
+        found = getattr(ttorch.Tensor(leaves), name)(scalar)
+        assert all(found[key].equal(expected[key]) for key in leaves)

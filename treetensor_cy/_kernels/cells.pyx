@@ -6,7 +6,7 @@ The classes are plain Python ones, because torch.compile has to construct them.
 """
 
 cimport cython
-from cpython.object cimport PyObject
+from cpython.object cimport PyObject, PyTypeObject, visitproc
 
 from treetensor_cy._kernels.links cimport new_cell_view
 from treetensor_cy._walk.node cimport fill, offset_of, slot
@@ -33,6 +33,33 @@ cdef Py_ssize_t MAX_SHARED_NUMBERS = 4096, MAX_SHARED_SHAPES = 64
 @cython.freelist(8)
 cdef class Sealed:
     """Hides an array from torch.compile, which would take it for a tensor."""
+
+
+cdef int visit_cells(PyObject* box, visitproc visit, void* argument) except -1:
+    """numpy hides an array's objects from the collector, so a cycle through a cell would leak."""
+    cdef PyObject* owner = <PyObject*>(<Sealed>box).array
+    if owner == NULL or owner == <PyObject*>None or Py_REFCNT(owner) > 1:
+        return 0
+    if cnp.PyArray_BASE(<cnp.ndarray>owner) != NULL:
+        owner = cnp.PyArray_BASE(<cnp.ndarray>owner)
+    # Only if the box alone keeps the cells alive.
+    if Py_REFCNT(owner) > 1 or not cnp.PyArray_CheckExact(<object>owner):
+        return 0
+    if not cnp.PyArray_CHKFLAGS(<cnp.ndarray>owner, cnp.NPY_ARRAY_OWNDATA):
+        return 0
+    if cnp.PyArray_TYPE(<cnp.ndarray>owner) != cnp.NPY_OBJECT:
+        return 0
+    cdef PyObject** cells = <PyObject**>cnp.PyArray_DATA(<cnp.ndarray>owner)
+    cdef Py_ssize_t i
+    cdef int outcome = 0
+    for i in range(cnp.PyArray_SIZE(<cnp.ndarray>owner)):
+        outcome = 0 if cells[i] == NULL else visit(cells[i], argument)
+        if outcome != 0:
+            break
+    return outcome
+
+
+(<PyTypeObject*>Sealed).tp_traverse = visit_cells
 
 
 cdef inline Sealed sealed(cnp.ndarray array):

@@ -14,7 +14,7 @@ cdef class CellWrites:
 
 
 cdef bint describe_slots(column, Leaf* slots) except -1
-cdef bint has_rows_of(Call call, Leaf* slots, int rank, Leaf* leaf) except -1
+cdef bint has_rows_of(Call call, Leaf* slots, int rank, Leaf* leaf, list leaves=*) except -1
 cdef bint columns_have_rank(Call call, int rank) except -1
 cdef object column_view(column, Geometry* view)
 cdef object with_row_major_slots(column, Geometry* view)

@@ -75,11 +75,14 @@ cdef cnp.ndarray new_cells(cnp.npy_intp count):
     return cnp.PyArray_SimpleNew(1, &count, cnp.NPY_OBJECT)
 
 
-cdef bint has_rows_of(Call call, Leaf* slots, int rank, Leaf* leaf) except -1:
-    """Whether all data has the Column's rows, and the same first `rank` dimensions as `leaf`."""
+cdef bint has_rows_of(Call call, Leaf* slots, int rank, Leaf* leaf, list leaves=None) except -1:
+    """Whether all data has the Column's rows, and the same first `rank` dimensions as `leaf`.
+
+    The data is the first operand's, or that among `leaves`.
+    """
     cdef Leaf other
     cdef bint is_first = True
-    for value in <list>call.leaves[0]:
+    for value in <list>(call.leaves[0] if leaves is None else leaves):
         if tag_of(RULES, value) != call.binding.data_tag:
             continue
         if not locate(value, &other) or other.ndim < max(rank, slots.ndim):
@@ -189,7 +192,7 @@ cdef int joined_shape(Call call, Py_ssize_t position, bint stacking, int64_t* sh
             return 0
         elif stacking and (call.options or call.irregular):  # it may be one sample's list
             return 0
-        elif stacking and not has_rows_of(call, &slots, 1, &leaf):
+        elif not has_rows_of(call, &slots, 1, &leaf, leaves):
             return 0
         else:
             rows += slots.numel

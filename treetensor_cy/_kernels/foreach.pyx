@@ -73,6 +73,8 @@ cdef list find_groups(Call call, Mode* mode, bint takes_tensor_scalar, bint any_
             continue
         if not (any_dtype or FLOAT16 <= first.dtype <= FLOAT64):
             continue
+        if not any_dtype and first.device == 0 and first.itemsize == 2:
+            continue  # on the CPU, `_foreach_mul_` rounds its scalar to half precision first
         if UINT16 <= first.dtype <= UINT64:  # CUDA's foreach kernels lack these
             continue
         if scalar_dtype not in (UNKNOWN, first.dtype):

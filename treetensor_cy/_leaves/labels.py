@@ -102,6 +102,17 @@ def _ways_of_joining(change: RowChange, label: np.ndarray) -> set[tuple[bool, in
     return {rule.along(ndim, site) for ndim in ranks or [label.ndim]}
 
 
+def _would_seem_aligned(lengths: list[int], dim: int, change: RowChange) -> bool:
+    """Whether a label's parts fit no data's, though together they are as long as some."""
+    fits = []
+    for position in range(len(change.call.results)):
+        shapes = data_shapes(change.call.values_at(position))
+        parts = [shape[dim] for shape in shapes if dim < len(shape)]
+        if len(parts) == len(lengths) and sum(parts) == sum(lengths):
+            fits.append(parts == lengths)
+    return len(fits) > 0 and not any(fits)
+
+
 def as_one_cell_each(labels: list[Any]) -> Column:
     return from_array(as_cells(x.tolist() if isinstance(x, Column) else x for x in labels))
 
@@ -169,6 +180,8 @@ class Label(LabelKind):
         rank = max(dim + (not stacks), *[array.ndim for array in arrays])
         change.call.open()
         arrays = [widened(a, _common_rows(change, k, a, rank)) for k, a in enumerate(arrays)]
+        if not stacks and _would_seem_aligned([a.shape[dim] for a in arrays], dim, change):
+            raise Misaligned
         try:
             return from_array((np.stack if stacks else np.concatenate)(arrays, dim))
         except ValueError as error:
