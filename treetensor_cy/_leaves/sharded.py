@@ -24,7 +24,8 @@ def collect(scalars: list[Any]) -> list[torch.Tensor]:
             groups.setdefault(key, []).append(number)
     scalars = list(scalars)
     for numbers in groups.values():
-        values = whole(torch.stack([scalars[number] for number in numbers]))
+        # Not `stack`, whose backward fails for DTensor scalars on torch 2.9.
+        values = whole(torch.cat([scalars[number].unsqueeze(0) for number in numbers]))
         for number, value in zip(numbers, values):
             scalars[number] = value
     return scalars
