@@ -45,13 +45,33 @@ def _buffers_if_alike(args: Args) -> list[Any] | None:
     return found
 
 
-def apply(name: str, target: Any, args: Args, kwargs: Kwargs) -> Any:
+def _with_number_per_item(name: str, like: Any, other: Any) -> Any:
+    if not isinstance(like, RaggedBatch) or walk.is_traced():
+        return None
+    if other.shape != (like._layout.count, *[1] * (like.ndim - 1)):
+        return None
+    result = segments.combine_items(name, like.concat, other, like._layout.offsets)
+    return None if result is None else like._like(result)
+
+
+def _without_lining_up(name: str, target: Any, args: Args) -> Any:
+    """The commonest elementwise calls, sooner than a `RaggedCall` is made. None for others."""
     row = TABLE.get(name)
-    is_plain = row and row.rows is ELEMENTWISE and row.action == Action.APPLY and not row.choose
-    buffers = _buffers_if_alike(args) if is_plain and args and not kwargs else None
-    if buffers:
-        result = invoke(target, tuple(buffers), kwargs)
-        return args[0] if result is buffers[0] else _as_batches(args[0], result)
+    if not row or row.rows is not ELEMENTWISE or row.action != Action.APPLY or row.choose:
+        return None
+    if len(args) == 2 and type(args[1]) is torch.Tensor:
+        return _with_number_per_item(name, *args)
+    buffers = _buffers_if_alike(args)
+    if not buffers:
+        return None
+    result = invoke(target, tuple(buffers), {})
+    return args[0] if result is buffers[0] else _as_batches(args[0], result)
+
+
+def apply(name: str, target: Any, args: Args, kwargs: Kwargs) -> Any:
+    result = _without_lining_up(name, target, args) if args and not kwargs else None
+    if result is not None:
+        return result
     call = RaggedCall(name, target, args, kwargs)
     rule, action = call.rule, call.declaration.action
     if rule.keeps_shapes and action != Action.REDESCRIBE:
@@ -110,18 +130,8 @@ def _as_rows(value: Any, like: RaggedBatch) -> Any:
     return value[tuple(like._on_device(at * (size > 1)) for size, at in pairs)]
 
 
-def _with_number_per_item(call: RaggedCall) -> torch.Tensor | None:
-    like, other = call.like, call.values[-1]
-    is_pair = len(call.values) == 2 and type(other) is torch.Tensor and not walk.is_traced()
-    if not is_pair or other.shape != (like._layout.count, *[1] * (like.ndim - 1)):
-        return None
-    return segments.combine_items(call.name, like.concat, other, like._layout.offsets)
-
-
 def _elementwise(call: RaggedCall) -> Any:
-    like, result = call.like, _with_number_per_item(call)
-    if result is not None:
-        return like._like(result)
+    like = call.like
     if call.rule.pairs:
         rows = [_as_rows(value, like) for value in call.values]
     else:
