@@ -6,7 +6,7 @@ The classes are plain Python ones, because torch.compile has to construct them.
 """
 
 cimport cython
-from cpython.object cimport PyObject, PyTypeObject, visitproc
+from cpython.object cimport PyObject, PyObject_TypeCheck, PyTypeObject, visitproc
 
 from treetensor_cy._kernels.links cimport new_cell_view
 from treetensor_cy._walk.node cimport fill, offset_of, slot
@@ -131,7 +131,7 @@ cdef cnp.ndarray slots_of(column):
 
 
 cdef inline int check_column(column) except -1:
-    if not isinstance(column, column_base):
+    if not PyObject_TypeCheck(column, <PyTypeObject*>column_base):
         raise TypeError(f"expected a Column, got {type(column).__name__}")
     return 0
 
@@ -167,8 +167,12 @@ def take_over(column, cnp.ndarray values not None):
     return owning(column, cells, cnp.PyArray_NDIM(values), <int64_t*>cnp.PyArray_DIMS(values))
 
 
+cdef inline tuple as_tuple(int ndim, int64_t* shape):
+    return (shape[0],) if ndim == 1 else tuple([shape[dim] for dim in range(ndim)])
+
+
 cdef object owning(column, cnp.ndarray cells, int ndim, int64_t* shape):
-    cdef tuple sizes = (shape[0],) if ndim == 1 else tuple([shape[dim] for dim in range(ndim)])
+    cdef tuple sizes = as_tuple(ndim, shape)
     cdef Sealed numbers = NUMBERS_BY_SHAPE.get(sizes)
     if numbers is None:
         numbers = sealed(np.arange(cnp.PyArray_SIZE(cells), dtype=np.int64).reshape(sizes))
@@ -183,7 +187,7 @@ cpdef object view_column(column, cnp.ndarray slots, bint covers_more):
     """Other slots over the same cells."""
     check_column(column)
     covers_more = covers_more or field(column, COVERS_MORE) is True
-    shape = (<object>slots).shape
+    shape = as_tuple(cnp.PyArray_NDIM(slots), <int64_t*>cnp.PyArray_DIMS(slots))
     return fill_column(blank_like(column), field(column, STORE), sealed(slots), shape, covers_more)
 
 

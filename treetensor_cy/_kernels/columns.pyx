@@ -144,6 +144,7 @@ cdef object with_row_major_slots(column, Geometry* view):
 
 
 cdef int copy_columns(Call call) except -1:
+    cdef Py_ssize_t position
     for position in call.labels:
         if is_column(call.results[position]):
             call.results[position] = copy_column(call.results[position])
@@ -278,6 +279,7 @@ cpdef int link_constants(Call call, list outputs, result) except -1:
     """For the tree of these outputs, which may be over the memory of the call's first operand."""
     cdef list inputs = call.leaves[0]
     cdef list constants = None
+    cdef Py_ssize_t position
     cdef size_t i
     for position in call.labels:
         if not is_column(inputs[position]):

@@ -85,6 +85,7 @@ cpdef object build_rows(Structure structure, list leaves, labels, family):
     """`structure.build`, where the leaves at the positions `labels` may be `CellView`s."""
     cdef CellView view
     cdef list views = []
+    cdef Py_ssize_t position
     for position in labels:
         if type(leaves[position]) is CellView:
             view = leaves[position]

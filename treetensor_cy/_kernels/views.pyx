@@ -309,6 +309,7 @@ cdef object reshape_column(Call call, column, Leaf* slots):
 cdef bint view_columns(Call call, Request* request, index, list out, Outcome* outcome) except -1:
     """All of them, or none."""
     cdef list found = []
+    cdef Py_ssize_t position, k
     for position in call.labels:
         label = (<list>call.leaves[0])[position]
         if tag_of(RULES, label) == COLUMN:
@@ -316,8 +317,8 @@ cdef bint view_columns(Call call, Request* request, index, list out, Outcome* ou
             if label is NotImplemented:
                 return False
         found.append(label)
-    for position, label in zip(call.labels, found):
-        out[position] = label
+    for k in range(len(found)):
+        out[<Py_ssize_t>call.labels[k]] = found[k]
     return True
 
 

@@ -255,6 +255,7 @@ cdef object schema_that_stacks(sample, family, int depth):
 
 
 cdef bint any_per_batch(Call call) except -1:
+    cdef Py_ssize_t position
     for position in call.labels:
         if isinstance(call.results[position], per_batch_type):
             return True
