@@ -129,6 +129,12 @@ def test_a_tree_that_its_cycle_brings_back_keeps_its_leaves(ones):
     assert rescued[0].x.eq(2).all() and later.x.eq(7).all()
 
 
+def test_a_tree_that_dies_while_an_exception_travels_leaves_it_alone(ones):
+    with pytest.raises(ZeroDivisionError):
+        print(ones * 2, 1 / 0)
+    assert spare_bytes() > 0
+
+
 def test_a_subclass_keeps_its_own_finalizer(ones):
     seen = []
 

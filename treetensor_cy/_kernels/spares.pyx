@@ -19,8 +19,6 @@ from treetensor_cy._kernels.symbols cimport has_default_dispatch_keys
 from treetensor_cy._kernels.torch_state cimport Access, torch_access
 from treetensor_cy._walk.node cimport offset_of
 
-import weakref
-
 import torch
 
 from treetensor_cy._kernels.torch_state import plain_torch
@@ -30,6 +28,7 @@ from treetensor_cy._walk.node import Node
 cdef extern from "Python.h":
     ctypedef struct TypeSlots "PyTypeObject":
         void (*tp_finalize)(PyObject*) noexcept
+        Py_ssize_t tp_weaklistoffset
 
     PyObject** _PyObject_GetDictPtr(PyObject*)
     void PyObject_GC_Track(void*)
@@ -67,7 +66,6 @@ cdef struct Shelf:
 cdef Access* access = torch_access()
 cdef Fields fields = access.fields
 cdef Py_ssize_t CHILDREN = offset_of(Node, "__children__")
-cdef object count_weak_references = weakref.getweakrefcount
 cdef size_t version_field = 0, storage_words = 0
 cdef bint is_usable = False
 
@@ -165,12 +163,19 @@ cdef void clear_shelf(size_t at, Shelf replacement) noexcept:
         Py_DECREF(<object>tensor)
 
 
+cdef inline bint has_attributes_or_weak_references(PyObject* tensor) noexcept:
+    cdef PyObject** attributes = _PyObject_GetDictPtr(tensor)
+    cdef Py_ssize_t weak_list = (<TypeSlots*>tensor.ob_type).tp_weaklistoffset
+    if attributes != NULL and attributes[0] != NULL:
+        return True
+    return weak_list != 0 and (<PyObject**>(<char*>tensor + weak_list))[0] != NULL
+
+
 cdef void keep_leaves(PyObject* node) noexcept:
-    """A node's finalizer. It runs no Python code, which could bring the node back."""
+    """A node's finalizer. It calls no Python: that could revive the node, or lose an exception."""
     global held_bytes
     cdef PyObject* children = (<PyObject**>(<char*>node + CHILDREN))[0]
     cdef PyObject* leaf
-    cdef PyObject** attributes
     cdef Birth* birth
     cdef size_t at
     cdef Py_ssize_t position = 0
@@ -181,10 +186,7 @@ cdef void keep_leaves(PyObject* node) noexcept:
         if <PyObject*>Py_TYPE(<object>leaf) != access.tensor_type or leaf.ob_refcnt != 1:
             continue
         birth = birth_of(leaf)
-        if not is_as_born(leaf, birth):
-            continue
-        attributes = _PyObject_GetDictPtr(leaf)
-        if (attributes != NULL and attributes[0] != NULL) or count_weak_references(<object>leaf):
+        if not is_as_born(leaf, birth) or has_attributes_or_weak_references(leaf):
             continue
         at = birth.form % SHELVES
         if shelves[at].form == birth.form and held_bytes + shelves[at].size <= MAX_HELD_BYTES:
