@@ -299,6 +299,13 @@ def test_a_shard_of_empty_lists_joins_any_other(filled):
     assert plain(ttorch.cat(shards).v) == [[], plain(filled)]
 
 
+@pytest.mark.parametrize("names", [["a", "b"], [{"k": 1}, {"k": 2}]])
+def test_a_batch_of_no_rows_joins_one_with_a_column(names, both_paths):
+    nothing, batch = T({"name": [], "x": []}), T({"name": names, "x": [1.0, 2.0]})
+    for parts in ([nothing, batch], [batch, nothing], [nothing, batch, nothing]):
+        assert_same(ttorch.cat(parts), batch)
+
+
 def test_a_ragged_field_needs_sequences():
     for values in ([1, 2], [1, 2.0]):
         with pytest.raises(ValueError, match="sequence"):

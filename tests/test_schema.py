@@ -301,3 +301,76 @@ def test_an_unset_field_passes_through_transforms(tmp_path):
     ttorch.Buffer(tree, 4, tmp_path / "rows").add({"joints": [1, 2]})
     with pytest.raises(TypeError, match=r"Obs\.mean is no Tensor"):
         ttorch.Buffer.open(tmp_path / "rows", schema=Obs)
+
+
+class Sparse(Schema):
+    reward: torch.Tensor
+    note: Column | None = None
+    tokens: NestedTensor | None = None
+    inner: Sparse | None = None
+
+
+@pytest.mark.parametrize("notes", [[1, 2], [[1, 2], [3, 4]], [{"k": 1}, {"k": 2}], ["a", "b"]])
+def test_stack_union_keeps_the_kinds_of_fields_that_the_first_sample_lacks(notes, both_paths):
+    filled = [Sparse(reward=1.0, note=note, tokens=[5, 6]) for note in notes]
+    samples = [Sparse(reward=0.0), *[dataclasses.replace(x, inner=x) for x in filled]]
+    with unchanged(samples[1]):
+        batch, present = ttorch.stack_union(samples)
+    assert type(batch) is Sparse
+    for part, masks in ((batch, present), (batch.inner, present.inner)):
+        assert part.note.shape == (3,) and part.note.tolist() == [None, *notes]
+        assert part.tokens.lengths.tolist() == [0, 2, 2]
+        assert masks.note.tolist() == masks.tokens.tolist() == [False, True, True]
+
+
+def test_stack_union_of_batches_keeps_the_rows_of_their_columns():
+    rows = Sparse(reward=[0.0, 1.0], note=[7, 8])
+    batch, _ = ttorch.stack_union([rows, Sparse(reward=[2.0, 3.0])])
+    assert batch.note.shape == (2, 2) and batch.note.tolist() == [[7, 8], [None, None]]
+
+
+def test_stack_union_takes_plain_dicts_after_a_schema():
+    samples = [Sparse(reward=0.0, note=1), {"reward": 1.0, "note": 2}, {"reward": 2.0}]
+    batch, present = ttorch.stack_union(samples)
+    assert batch.note.tolist() == [1, 2, None] and present.note.tolist() == [True, True, False]
+    assert samples[1] == {"reward": 1.0, "note": 2}
+
+
+def test_stack_union_finds_a_schema_inside_a_plain_sample():
+    samples = [{"step": Sparse(reward=0.0, note=n, tokens=[5, 6])} for n in (1, 2)]
+    step = ttorch.stack_union(samples)[0].step
+    assert step.note.tolist() == [1, 2] and type(step.note) is Column
+    assert step.tokens.lengths.tolist() == [2, 2]
+
+
+@pytest.mark.parametrize("cell", [1.7e9 + 1, 2**70, [1, 2], ["a", "b"], {"k": 1}])
+@pytest.mark.parametrize(
+    "convert",
+    [
+        ttorch.Tensor,
+        ttorch.tensor,
+        ttorch.as_tensor,
+        lambda data: ttorch.Tensor(data, dtype=torch.half),
+    ],
+)
+def test_converting_a_row_leaves_its_cells_alone(convert, cell, both_paths):
+    row = ttorch.collate([{"reward": 1.0, "note": cell}], schema=Sparse)[0]
+    step = convert({"step": row}).step
+    assert type(step) is Sparse and type(step.note) is type(cell) and step.note == cell
+
+
+@pytest.mark.parametrize("cell", [3, 1.5, [1, 2], "a", {"k": 1}])
+def test_converting_a_row_leaves_its_cells_alone_when_compiled(cell):
+    row = ttorch.collate([{"reward": 1.0, "note": cell}], schema=Sparse)[0]
+    torch.compiler.reset()
+    wrap = torch.compile(lambda x: ttorch.Tensor({"step": x * 2}), fullgraph=True, backend="eager")
+    step = wrap(row).step
+    assert step.reward == 2 and type(step.note) is type(cell) and step.note == cell
+
+
+@pytest.mark.parametrize("cell", [3, [1, 2], "a", {"k": 1}, torch.ones(2)])
+def test_new_batch_gives_a_declared_column_empty_cells(cell):
+    row = ttorch.collate([{"reward": 1.0, "note": cell}], schema=Sparse)[0]
+    store = row.new_batch(3)
+    assert type(store) is Sparse and store.tokens is None
+    assert type(store.note) is Column and store.note.tolist() == [None] * 3

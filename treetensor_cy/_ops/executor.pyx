@@ -234,7 +234,7 @@ cdef class Executor:
         return result
 
 
-cdef object schema_that_stacks(sample, family, int depth):
+cpdef object schema_that_stacks(sample, family, int depth):
     """A Schema in this sample that declares a ragged field or a Column, or None."""
     cdef int tag = tag_of(RULES, sample)
     if tag == TREE and type(sample) is not family and type(sample)._may_decide_stacking:

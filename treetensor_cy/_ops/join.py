@@ -72,7 +72,9 @@ def _is_data(value: Any) -> bool:
 def _fill_in_empty_lists(call: Call, position: int) -> None:
     """An empty list was converted to floats, but is whatever the other samples are."""
     values = call.values_at(position)
-    empty = [k for k, x in enumerate(values) if _was_empty_list(x, call.op.title == "stack")]
+    # In `cat`, an empty list is that of each row; beside a Column it may also be a batch of none.
+    ranks = (1,) if call.op.title == "stack" else (1, 2) if Column in map(type, values) else (2,)
+    empty = [k for k, x in enumerate(values) if _was_empty_list(x) and x.ndim in ranks]
     others = [value for k, value in enumerate(values) if k not in empty]
     for k in empty if others else ():
         like, rows = others[0], values[k].shape[:-1]
@@ -84,9 +86,9 @@ def _fill_in_empty_lists(call: Call, position: int) -> None:
             call.leaves[k][position] = torch.empty(shape, dtype=like.dtype, device=like.device)
 
 
-def _was_empty_list(value: Any, is_sample: bool) -> bool:
+def _was_empty_list(value: Any) -> bool:
     is_plain = type(value) in (torch.Tensor, NestedTensor) and value.dtype.is_floating_point
-    return is_plain and value.ndim == (1 if is_sample else 2) and value.shape[-1] == 0
+    return is_plain and value.ndim in (1, 2) and value.shape[-1] == 0
 
 
 def _convert_samples(call: Call) -> None:

@@ -139,13 +139,15 @@ class Batch(Tree):
         shape = tuple(map(operator.index, rows if isinstance(rows, Sequence) else [rows]))
         if not shape or min(shape) < 0:
             raise ValueError(f"the number of rows cannot be negative or missing, got {rows}")
-        beside = data_shapes(walk.leaves_of(self))
-
-        def blank(leaf: Any) -> Any:
+        leaves, structure = walk.flatten(self)
+        beside, family = data_shapes(leaves), self._family()
+        cells = structure.declared_cells(leaves, family) or ()
+        for position, leaf in enumerate(leaves):
             is_cell = isinstance(leaf, Column) and not are_rows(leaf.shape[:1], beside)
-            return (CONSTANT if is_cell else kind_of(leaf)).blank(leaf, shape, device)
-
-        return walk.convert(self, self._family(), blank, None)
+            kind = CONSTANT if is_cell or position in cells else kind_of(leaf)
+            with errors.at_path(structure, position):
+                leaves[position] = kind.blank(leaf, shape, device)
+        return structure.build(leaves, family)
 
     def cat_leaves(self, batch_dims: int = 1) -> Any:
         """Each leaf's features, flattened and joined in key order. Strings are left out.

@@ -14,8 +14,8 @@ from .._leaves.column import Column, are_rows, broadcast_cells, from_array
 from .._leaves.constant import Constant
 from .._leaves.dense import check_integers_fit
 from .._leaves.labels import as_one_cell_each, data_shapes
+from .._ops.executor import schema_that_stacks
 from .._walk import errors, paths, walk
-from .schema.schema import Schema
 from .schema.stacking import Plan
 from .tensor import Tensor, wrap_function
 
@@ -36,14 +36,49 @@ def stack_union(
     samples = list(samples)
     if not samples or not all(map(walk.is_tree, samples)):
         raise ValueError("stack_union needs at least one sample, and each must be a mapping")
-    if isinstance(samples[0], Schema):
-        ragged = [*Plan(samples[0]).ragged, *paths.named_by(ragged)] or ragged
+    if schema_that_stacks(samples[0], Tensor, 0) is not None:
+        return _stack_schemas(samples, fill, ragged)
+    return _stack(samples, fill, ragged)
+
+
+def _stack(samples: list[Any], fill: Any, ragged: Any) -> tuple[Tensor, Tensor]:
     stack_leaf = functools.partial(_stack_leaf, samples, fill, ragged)
     may_copy = not Tensor._library.overrides and ragged in (False, True)
     batch, present = Union(Tensor, fill, _convert, stack_leaf, may_copy).stack(samples)
     if not may_copy:
         paths.under_any(batch, paths.named_by(ragged))  # each must be in some sample
     return batch, present
+
+
+def _stack_schemas(samples: list[Any], fill: Any, ragged: Any) -> tuple[Tensor, Tensor]:
+    """Every sample is asked for the kinds, since an optional field may be absent from the first."""
+    named = list(paths.named_by(ragged))
+    cells: dict[errors.Path, list[Any]] = {}
+    for sample in samples:
+        plan = Plan(sample)
+        named += [path for path in plan.ragged if path not in named]
+        for path in plan.single_cells(sample):
+            if path not in cells and paths.get(sample, path) is not None:
+                cells[path] = [_value_or_none(other, path) for other in samples]
+    for path, values in cells.items():
+        samples = [x if v is None else _with_marker(x, path) for x, v in zip(samples, values)]
+    batch, present = _stack(samples, fill, named or ragged)
+    for path, values in cells.items():
+        paths.replace(batch, path, as_one_cell_each(values))
+    return batch, present
+
+
+def _value_or_none(sample: Any, path: errors.Path) -> Any:
+    value, depth = paths.find(sample, path)
+    return value if depth == len(path) else None
+
+
+def _with_marker(node: Any, path: errors.Path) -> Any:
+    """A copy with a string at `path`, which counts as present and which no rule converts."""
+    parts = paths.parts_of(node) if path else None
+    if parts is None:
+        return "present"
+    return paths.like(node, {**parts, path[0]: _with_marker(parts[path[0]], path[1:])})
 
 
 def _convert(values: list[Any], path: errors.Path) -> list[Any]:

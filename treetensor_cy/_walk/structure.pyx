@@ -9,6 +9,7 @@ from cpython.type cimport PyType_IsSubtype
 
 from treetensor_cy._walk.tags cimport (
     ARRAY,
+    COLUMN,
     CONSTANT,
     DICT,
     LIST,
@@ -312,6 +313,23 @@ cdef class Structure:
         container = <object>entry.container
         return container.rebuild(<object>entry.cls, children, <object>entry.context)
 
+    cpdef list declared_cells(self, list leaves, family):
+        """Where a Schema's Column holds one row's value, which is not converted. None for none."""
+        cdef list found = None
+        cdef size_t at
+        cdef Entry* entry
+        for at in range(self.entries.size()):
+            entry = &self.entries[at]
+            if entry.tag != TREE or entry.cls == <PyObject*>family:
+                continue
+            cls = self.node_type(at, family)
+            for key, child in self.children_at(at) if getattr(cls, "_is_declared", False) else ():
+                entry = &self.entries[child]
+                if entry.tag == CONSTANT and tag_of(self.rules, leaves[entry.first]) != COLUMN:
+                    if cls._declares_column(key):
+                        found = [*(found or ()), entry.first]
+        return found
+
     cdef bint same_as(self, Structure other) except -1:
         """Equal node types, keys, order and contexts."""
         cdef size_t at
@@ -389,13 +407,14 @@ def leaves_of(obj):
 
 
 def convert(obj, family, function, ready):
-    """New nodes over `function(leaf)`. Leaves of exactly the type `ready` stay as they are."""
+    """New nodes over `function(leaf)`. Declared cells, and leaves of the type `ready`, stay."""
     cdef Structure structure = new_structure()
     cdef list leaves = structure.read(obj, TREE_RULES, None)
+    cdef list cells = structure.declared_cells(leaves, family)
     cdef Py_ssize_t position = 0
     try:
         for position in range(len(leaves)):
-            if type(leaves[position]) is not ready:
+            if type(leaves[position]) is not ready and (cells is None or position not in cells):
                 leaves[position] = function(leaves[position])
     except Exception as error:
         errors.add_path(error, structure.path(position))

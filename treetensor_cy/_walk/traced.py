@@ -109,6 +109,22 @@ class Structure:
     def path(self, position: int) -> Path:
         return self.paths()[position]
 
+    def declared_cells(self, leaves: list[Any], family: Any) -> list[int]:
+        declared = enumerate(self._are_declared_columns(family))
+        return [k for k, is_declared in declared if is_declared and tag(leaves[k]) != COLUMN]
+
+    def _are_declared_columns(self, family: Any) -> list[bool]:
+        if self.parts is None:
+            return [False]
+        is_schema = issubclass(self.cls, family) and getattr(self.cls, "_is_declared", False)
+        answers = []
+        for key, part in self.parts.items():
+            if is_schema and part.parts is None:
+                answers.append(self.cls._declares_column(key))
+            else:
+                answers += part._are_declared_columns(family)
+        return answers
+
     def build(self, leaves: list[Any], family: Any) -> Any:
         return self._build(iter(leaves), family)
 
@@ -172,7 +188,9 @@ def leaves_of(obj: Any) -> list[Any]:
 
 def convert(obj: Any, family: Any, function: Any, ready: Any) -> Any:
     leaves, structure = flatten(obj)
-    return structure.build([x if type(x) is ready else function(x) for x in leaves], family)
+    cells = structure.declared_cells(leaves, family)
+    leaves = [x if type(x) is ready or k in cells else function(x) for k, x in enumerate(leaves)]
+    return structure.build(leaves, family)
 
 
 def _places(values: list[Any]) -> list[tuple[int, int]]:

@@ -247,6 +247,11 @@ class Schema(Tensor):
         cls._fields_by_name()
         return cls._may_decide_stacking
 
+    @classmethod
+    def _declares_column(cls, key: str) -> bool:
+        field = cls._fields_by_name().get(key)
+        return field is not None and field.kind is Column
+
     _stack = staticmethod(stack_declared)
 
     if TYPE_CHECKING:

@@ -49,6 +49,15 @@ class Plan:
             else:
                 self._visit(child, kind, (*path, key))
 
+    def single_cells(self, sample: Any) -> list[errors.Path]:
+        """The Columns that hold one row's value. A sample that is a batch keeps their rows."""
+        beside = data_shapes(walk.leaves_of(sample))
+
+        def has_rows(value: Any) -> bool:
+            return isinstance(value, Column) and are_rows(value.shape[:1], beside)
+
+        return [p for p in self.columns if self.ragged or not has_rows(paths.get(sample, p))]
+
     def plain(self, node: Any, cells: dict[errors.Path, list[Any]], path: errors.Path = ()) -> Any:
         """A sample as dicts, with its defaults. Its values for the keys of `cells` go there."""
         kind = self.kinds.get(path)
@@ -90,13 +99,6 @@ class Plan:
 
 
 def stack_declared(run: Callable[..., Any], samples: Sequence[Any], ragged: Any) -> Tensor:
-    """For `stack` along the first dimension. Samples that are batches keep their Columns' rows."""
-    plan, beside = Plan(samples[0]), data_shapes(walk.leaves_of(samples[0]))
-
-    def is_one_cell(path: errors.Path) -> bool:
-        value = paths.get(samples[0], path)
-        return bool(plan.ragged) or not (
-            isinstance(value, Column) and are_rows(value.shape[:1], beside)
-        )
-
-    return plan.stack(run, samples, ragged, list(filter(is_one_cell, plan.columns)))
+    """For `stack` along the first dimension."""
+    plan = Plan(samples[0])
+    return plan.stack(run, samples, ragged, plan.single_cells(samples[0]))
