@@ -3,7 +3,6 @@
 Item `i` is rows `offsets[i]:offsets[i + 1]`.
 """
 
-from cpython.long cimport PyLong_AsLongLongAndOverflow
 from cpython.slice cimport PySlice_Unpack
 from libc.stdint cimport int64_t
 from libc.string cimport memcpy
@@ -236,7 +235,6 @@ def join_integer_lists(list items not None):
     cdef Mode mode
     cdef int64_t total = 0
     cdef int64_t* out
-    cdef int overflow = 0
     if not read_mode(&mode) or any([type(item) is not list for item in items]):
         return None
     lengths = [len(<list>item) for item in items]
@@ -244,13 +242,14 @@ def join_integer_lists(list items not None):
     if total == 0:
         return None
     result = new_tensor(INT64, 1, &total, <char**>&out)
-    for item in items:
-        for number in <list>item:
-            total -= 1
-            if type(number) is not int or total < 0:
-                return None
-            out[0] = PyLong_AsLongLongAndOverflow(number, &overflow)
-            if overflow:
-                return None
-            out += 1
+    try:
+        for item in items:
+            for number in <list>item:
+                total -= 1
+                if type(number) is not int or total < 0:
+                    return None
+                out[0] = number
+                out += 1
+    except OverflowError:
+        return None
     return (result, lengths) if total == 0 else None

@@ -29,7 +29,7 @@ def data_kind(leaf: Any) -> DataKind | None:
 
 def label_kind(leaves: list[Any]) -> LabelKind:
     """The kind that can hold all these labels: a constant fits into any other."""
-    kinds = [kind_of(leaf) for leaf in leaves]
+    kinds = [kind_of(leaf) for leaf in {type(leaf): leaf for leaf in leaves}.values()]
     for kind in (WRAPPED_CONSTANT, *kinds):
         if kind in kinds and isinstance(kind, LabelKind) and kind is not CONSTANT:
             return kind

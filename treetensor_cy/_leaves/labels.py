@@ -114,7 +114,9 @@ def _would_seem_aligned(lengths: list[int], dim: int, change: RowChange) -> bool
 
 
 def as_one_cell_each(labels: list[Any]) -> Column:
-    return from_array(as_cells(x.tolist() if isinstance(x, Column) else x for x in labels))
+    if any(issubclass(kind, Column) for kind in {*map(type, labels)}):
+        labels = [x.tolist() if isinstance(x, Column) else x for x in labels]
+    return from_array(as_cells(labels))
 
 
 def data_shapes(leaves: list[Any]) -> list[Any]:
