@@ -114,3 +114,12 @@ def test_operators_with_a_plain_tensor_on_either_side(dunder, function):
         given, reference = tree.clone(), tree.clone()
         result = torch.compile(program, fullgraph=True, backend="eager")(given)
         assert_same([result, given], [program(reference), reference], exact=False)
+
+
+@pytest.mark.parametrize("make", [lambda: None, lambda: "a"])
+def test_a_constant_that_is_made_in_compiled_code(make):
+    def work(x):
+        return ttorch.Tensor({"x": x, "k": make()}) * 2
+
+    result = torch.compile(work, fullgraph=True, backend="eager")(torch.ones(2))
+    assert_same(result, ttorch.Tensor({"x": [2.0, 2.0], "k": make()}))

@@ -154,6 +154,8 @@ def is_sequence(cls: type) -> bool:
 
 
 def leaf_tag(cls: type) -> int:
+    if cls is type(None):  # torch 2.9 cannot trace `hasattr` on it
+        return CONSTANT
     if issubclass(cls, (torch.Tensor, TensorLike)) or hasattr(cls, "is_tensor_stand_in"):
         return TENSOR
     if issubclass(cls, PerRow):
@@ -191,7 +193,7 @@ def classify_plain(cls: type) -> int | Container:
 def classify_tree(cls: type) -> int | Container:
     """The nodes of a tree tensor: also subclasses, any mapping and any dataclass."""
     answer = classify_plain(cls)
-    if not isinstance(answer, int) or answer != CONSTANT or cls is torch.Size or cls is str:
+    if not isinstance(answer, int) or answer != CONSTANT or cls in (torch.Size, str, type(None)):
         return answer
     # DI-treetensor's trees have a mapping's methods, but not its base class.
     is_di_tree = hasattr(cls, "_detach") and hasattr(cls, "items")
