@@ -306,6 +306,14 @@ def test_a_batch_of_no_rows_joins_one_with_a_column(names, both_paths):
         assert_same(ttorch.cat(parts), batch)
 
 
+def test_token_lists_take_all_of_int64_and_no_more(both_paths):
+    widest = [[2**63 - 1, -(2**63), 2**30], [], [0, -1]]
+    assert [item.tolist() for item in NestedTensor(widest)] == widest
+    for number in (2**63, -(2**63) - 1):
+        with pytest.raises((ValueError, RuntimeError), match="Overflow"):
+            NestedTensor([[1, number], [0]])
+
+
 def test_a_ragged_field_needs_sequences():
     for values in ([1, 2], [1, 2.0]):
         with pytest.raises(ValueError, match="sequence"):

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 
 import treetensor_cy as ttorch
+from treetensor_cy._kernels.segments import join_integer_lists
 
 from .helpers import needs_fast_paths, torch_calls
 
@@ -353,3 +354,9 @@ def test_row_writes_are_the_general_paths():
 def test_masked_fill_gives_row_major_leaves():
     tree = ttorch.Tensor({"x": torch.ones(2, 3).T})
     assert tree.masked_fill(tree > 0, 0).x.is_contiguous()
+
+
+def test_the_direct_loop_joins_token_lists_that_fit():
+    joined, lengths = join_integer_lists([[2**63 - 1, -(2**63)], [], [2**30]])
+    assert joined.tolist() == [2**63 - 1, -(2**63), 2**30] and lengths == [2, 0, 1]
+    assert join_integer_lists([[1, 2**63]]) is None

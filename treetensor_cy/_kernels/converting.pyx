@@ -46,7 +46,7 @@ cdef object to_tensors(data, family, to_leaf, add_inner_dims):
     """New nodes over tensors. The two functions take all but arrays and numbers."""
     cdef Structure structure = new_structure()
     cdef list leaves = structure.read(data, RULES, None)
-    cdef list cells = structure.declared_cells(leaves, family)
+    cdef set cells = structure.declared_cells(leaves, family)
     cdef Mode mode
     cdef Leaf leaf
     cdef Py_ssize_t i
@@ -54,7 +54,7 @@ cdef object to_tensors(data, family, to_leaf, add_inner_dims):
     cdef int is_fast = -1  # not yet asked
     for i in range(len(leaves)):
         value, tensor = leaves[i], None
-        if is_plain_type(value) or type(value) is str or (cells is not None and i in cells):
+        if is_plain_type(value) or type(value) is str or (cells and i in cells):
             continue
         if is_fast < 0:
             is_fast = read_mode(&mode)

@@ -73,8 +73,9 @@ def _fill_in_empty_lists(call: Call, position: int) -> None:
     """An empty list was converted to floats, but is whatever the other samples are."""
     values = call.values_at(position)
     # In `cat`, an empty list is that of each row; beside a Column it may also be a batch of none.
-    ranks = (1,) if call.op.title == "stack" else (1, 2) if Column in map(type, values) else (2,)
-    empty = [k for k, x in enumerate(values) if _was_empty_list(x) and x.ndim in ranks]
+    ranks_in_cat = [1, 2] if Column in map(type, values) else [2]
+    ranks = [1] if call.op.title == "stack" else ranks_in_cat
+    empty = [k for k, x in enumerate(values) if _was_empty_list(x, ranks)]
     others = [value for k, value in enumerate(values) if k not in empty]
     for k in empty if others else ():
         like, rows = others[0], values[k].shape[:-1]
@@ -86,9 +87,9 @@ def _fill_in_empty_lists(call: Call, position: int) -> None:
             call.leaves[k][position] = torch.empty(shape, dtype=like.dtype, device=like.device)
 
 
-def _was_empty_list(value: Any) -> bool:
+def _was_empty_list(value: Any, ranks: list[int]) -> bool:
     is_plain = type(value) in (torch.Tensor, NestedTensor) and value.dtype.is_floating_point
-    return is_plain and value.ndim in (1, 2) and value.shape[-1] == 0
+    return is_plain and value.ndim in ranks and value.shape[-1] == 0
 
 
 def _convert_samples(call: Call) -> None:

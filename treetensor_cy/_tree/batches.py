@@ -141,7 +141,7 @@ class Batch(Tree):
             raise ValueError(f"the number of rows cannot be negative or missing, got {rows}")
         leaves, structure = walk.flatten(self)
         beside, family = data_shapes(leaves), self._family()
-        cells = structure.declared_cells(leaves, family) or ()
+        cells = structure.declared_cells(leaves, family)
         for position, leaf in enumerate(leaves):
             is_cell = isinstance(leaf, Column) and not are_rows(leaf.shape[:1], beside)
             kind = CONSTANT if is_cell or position in cells else kind_of(leaf)

@@ -39,7 +39,7 @@ cdef class Structure:
     cdef object build_children(self, Py_ssize_t at, list leaves, family)
     cdef object build_node(self, Py_ssize_t at, list leaves, family)
     cdef object node_type(self, Py_ssize_t at, family)
-    cpdef list declared_cells(self, list leaves, family)
+    cpdef set declared_cells(self, list leaves, family)
     cdef bint same_as(self, Structure other) except -1
     cpdef object build(self, list leaves, family=*)
     cpdef tuple path(self, Py_ssize_t position)

@@ -313,21 +313,23 @@ cdef class Structure:
         container = <object>entry.container
         return container.rebuild(<object>entry.cls, children, <object>entry.context)
 
-    cpdef list declared_cells(self, list leaves, family):
-        """Where a Schema's Column holds one row's value, which is not converted. None for none."""
-        cdef list found = None
+    cpdef set declared_cells(self, list leaves, family):
+        """The positions at which a Schema's Column holds one row's value."""
+        cdef set found = set()
         cdef size_t at
         cdef Entry* entry
         for at in range(self.entries.size()):
-            entry = &self.entries[at]
-            if entry.tag != TREE or entry.cls == <PyObject*>family:
+            if self.entries[at].tag != TREE or self.entries[at].cls == <PyObject*>family:
                 continue
             cls = self.node_type(at, family)
-            for key, child in self.children_at(at) if getattr(cls, "_is_declared", False) else ():
+            if not getattr(cls, "_is_declared", False):
+                continue
+            for key, child in self.children_at(at):
                 entry = &self.entries[child]
-                if entry.tag == CONSTANT and tag_of(self.rules, leaves[entry.first]) != COLUMN:
+                is_leaf = entry.tag == CONSTANT
+                if is_leaf and tag_of(self.rules, leaves[entry.first]) != COLUMN:
                     if cls._declares_column(key):
-                        found = [*(found or ()), entry.first]
+                        found.add(entry.first)
         return found
 
     cdef bint same_as(self, Structure other) except -1:
@@ -410,11 +412,11 @@ def convert(obj, family, function, ready):
     """New nodes over `function(leaf)`. Declared cells, and leaves of the type `ready`, stay."""
     cdef Structure structure = new_structure()
     cdef list leaves = structure.read(obj, TREE_RULES, None)
-    cdef list cells = structure.declared_cells(leaves, family)
+    cdef set cells = structure.declared_cells(leaves, family)
     cdef Py_ssize_t position = 0
     try:
         for position in range(len(leaves)):
-            if type(leaves[position]) is not ready and (cells is None or position not in cells):
+            if type(leaves[position]) is not ready and not (cells and position in cells):
                 leaves[position] = function(leaves[position])
     except Exception as error:
         errors.add_path(error, structure.path(position))

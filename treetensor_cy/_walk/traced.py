@@ -109,9 +109,9 @@ class Structure:
     def path(self, position: int) -> Path:
         return self.paths()[position]
 
-    def declared_cells(self, leaves: list[Any], family: Any) -> list[int]:
+    def declared_cells(self, leaves: list[Any], family: Any) -> set[int]:
         declared = enumerate(self._are_declared_columns(family))
-        return [k for k, is_declared in declared if is_declared and tag(leaves[k]) != COLUMN]
+        return {k for k, is_declared in declared if is_declared and tag(leaves[k]) != COLUMN}
 
     def _are_declared_columns(self, family: Any) -> list[bool]:
         if self.parts is None:
