@@ -374,3 +374,12 @@ def test_new_batch_gives_a_declared_column_empty_cells(cell):
     store = row.new_batch(3)
     assert type(store) is Sparse and store.tokens is None
     assert type(store.note) is Column and store.note.tolist() == [None] * 3
+
+
+@pytest.mark.parametrize("outer", [dict, Sparse])
+def test_stack_union_finds_a_schema_that_the_first_sample_lacks(outer):
+    inner = [Sparse(reward=1.0, note=note, tokens=[5, 6]) for note in (0.1, 2**24 + 1)]
+    samples = [outer(reward=0.0), *[outer(reward=1.0, inner=x) for x in inner]]
+    batch = ttorch.stack_union(samples)[0].inner
+    assert batch.note.tolist() == [None, 0.1, 2**24 + 1]
+    assert batch.tokens.lengths.tolist() == [0, 2, 2]

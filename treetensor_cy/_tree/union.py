@@ -36,7 +36,7 @@ def stack_union(
     samples = list(samples)
     if not samples or not all(map(walk.is_tree, samples)):
         raise ValueError("stack_union needs at least one sample, and each must be a mapping")
-    if schema_that_stacks(samples[0], Tensor, 0) is not None:
+    if any(schema_that_stacks(sample, Tensor, 0) for sample in samples):
         return _stack_schemas(samples, fill, ragged)
     return _stack(samples, fill, ragged)
 
