@@ -475,3 +475,13 @@ def test_a_constant_cannot_change_in_only_one_of_two_aliases(alias, both_paths):
     edited["in"].mode = "test"
     tree[0] = edited
     assert tree["in"].mode == ["test", "train"] and unaffected["in"].mode == "train"
+
+
+@pytest.mark.parametrize("labels", ["k", ["p", "q"]])
+def test_the_strings_of_steps_are_not_packed_into_their_rows_cell(labels, both_paths):
+    tree = ttorch.Tensor({"x": torch.zeros(2, 3), "d": labels})
+    with pytest.raises(ValueError, match="labels the whole row"):
+        tree[0] = ttorch.stack([{"x": 1.0, "d": name} for name in "abc"])
+    assert not tree.x.any() and tree.d == labels
+    tree[0] = {"x": torch.ones(3), "d": ["a", "b", "c"]}
+    assert tree[0].d == ["a", "b", "c"]

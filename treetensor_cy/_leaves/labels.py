@@ -268,6 +268,11 @@ class ColumnKind(Label):
         if leaf is value and index is Ellipsis:
             return None
         slots, is_whole = _selected(leaf, index, change)
+        if slots.ndim == 0 and _labels_finer_rows(value, leaf, slots, change):
+            raise ValueError(
+                f"cannot write a Column of {list(value.shape)} where one string labels the whole "
+                "row; give the batch a Column with those dimensions, or write a list as one cell"
+            )
         values = _lined_up(value, slots.shape, leaf.ndim, change)
         obstacle = _obstacle(leaf, is_whole, change)
         if obstacle is None:
@@ -297,6 +302,15 @@ def _selected(column: Column, index: Any, change: RowChange) -> tuple[np.ndarray
     groups = change.witnesses(slots.shape).items()
     is_whole = all(INDEXING.takes_whole_rows(rank, s) for rank, sites in groups for s in sites)
     return change.move(slots)[0], is_whole
+
+
+def _labels_finer_rows(value: Any, column: Column, slot: np.ndarray, change: RowChange) -> bool:
+    """Whether `value` has a cell for each step of a row, rather than being that row's list."""
+    if not isinstance(value, Column) or value.shape == (1,):
+        return False
+    if not isinstance(cells.read_cells(column, slot).item(), str):
+        return False
+    return are_rows(value.shape[:1], data_shapes(change.call.leaves[-1]))
 
 
 def _lined_up(value: Any, shape: tuple[int, ...], rank: int, change: RowChange) -> np.ndarray:
