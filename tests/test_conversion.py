@@ -387,3 +387,10 @@ def test_a_dict_stays_one_cell_in_a_row():
     batch[0] = batch[1]
     batch[1] = {"y": 5, "info": {}}
     assert batch.info == [{2: "b"}, {}]
+
+
+def test_tuples_of_different_lengths_say_how_to_make_them_ragged():
+    samples = [{"ids": (1, 2)}, {"ids": (3,)}]
+    with pytest.raises(KeyError, match=r"ids.*unless ragged=\[\.\.\.\] names it"):
+        ttorch.collate(samples, ragged=True)
+    assert ttorch.collate(samples, ragged=["ids"]).ids.lengths.tolist() == [2, 1]

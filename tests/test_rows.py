@@ -477,6 +477,71 @@ def test_a_constant_cannot_change_in_only_one_of_two_aliases(alias, both_paths):
     assert tree["in"].mode == ["test", "train"] and unaffected["in"].mode == "train"
 
 
+@pytest.mark.parametrize("family", [ttorch.Tensor, tnp.ndarray])
+@pytest.mark.parametrize(
+    "view", [lambda t: t[1], lambda t: t[1:2], lambda t: t[1:2][0]], ids=["row", "slice", "both"]
+)
+def test_a_view_from_before_a_constant_became_a_column_cannot_go_stale(family, view, both_paths):
+    tree = family({"x": np.zeros((4, 1)), "d": "k"})
+    old = view(tree)
+    tree[2] = {"x": 2.0, "d": "b"}
+    old = old[...]  # the pin passes to views of the view
+    for target, index in [(tree, 1), (tree, [1, 3]), (tree[1:], 0), (tree, slice(None))]:
+        with pytest.raises(RuntimeError, match=r"a view still shows these rows.*at d"):
+            target[index] = {"x": 9.0, "d": "a"}
+    with pytest.raises(RuntimeError, match="a view still shows these rows"):
+        tree.d[1] = "a"
+    assert tree.x.ravel().tolist() == [0, 0, 2, 0] and tree.d == ["k", "k", "b", "k"]
+    tree[0] = tree[3] = {"x": 7.0, "d": "c"}
+    tree[1] = {"x": 1.0, "d": "k"}
+    assert (old.x.item(), old.d) == (1, "k")
+    del old
+    tree[1] = {"x": 9.0, "d": "a"}
+    assert tree.x.ravel().tolist() == [7, 9, 2, 7] and tree.d == ["c", "a", "b", "c"]
+
+
+@pytest.mark.parametrize("view", [lambda t: t[0], lambda t: t[:1], lambda t: t.reshape(2, -1)])
+def test_a_constant_cannot_change_beside_a_view_of_a_numpy_tree(view, both_paths):
+    tree = tnp.ndarray({"x": np.zeros((2, 3)), "d": "k"})
+    shown = view(tree)
+    with pytest.raises(RuntimeError, match="another tree shows these rows"):
+        tree[0] = {"x": 1.0, "d": "a"}
+    assert not shown.x.any()
+
+
+def test_a_row_that_pins_its_cell_can_itself_be_written_back(both_paths):
+    tree = ttorch.Tensor({"x": torch.zeros(2), "d": "k"})
+    row = tree[0]
+    for name in "ab":
+        row.d = name
+        tree[0] = row
+        assert tree.d == [name, "k"]
+
+
+@pytest.mark.parametrize("cell", [{"a": np.array([1, 2])}, {1: [np.array([1, 2])]}])
+def test_a_dict_of_arrays_stays_the_cell_of_its_row(cell, all_paths):
+    row = ttorch.Tensor({"x": [1.0, 2.0], "c": ttorch.Column([cell, None])})[0]
+    assert row.clone().c is (row * 2).c is ttorch.Tensor(row).c is cell
+    assert [x is cell for x in ttorch.stack([row, row]).c] == [True, True]
+    batch = row.new_batch(2)
+    batch[1] = row
+    assert batch[[1, 0]].c[0] is cell and batch.c[0] is None
+
+
+@pytest.mark.parametrize("cell", [np.array([1, 2]), [np.array([1, 2])]])
+def test_an_array_from_a_column_moves_with_its_row_in_a_new_batch(cell):
+    row = ttorch.Tensor({"x": [1.0], "c": ttorch.Column([cell])})[0]
+    batch = row.new_batch(2)
+    batch[1] = row
+    assert_same(batch[[1, 1]], ttorch.stack([row, row]))
+
+
+@pytest.mark.parametrize("cell", [3, (1, "a"), [{"role": "user"}]])
+def test_numpy_of_a_row_leaves_its_cells_alone(cell):
+    tree = ttorch.Tensor({"x": [1.0], "c": ttorch.Column([cell])})
+    assert tree[0].numpy().c is cell
+
+
 @pytest.mark.parametrize("labels", ["k", ["p", "q"]])
 def test_the_strings_of_steps_are_not_packed_into_their_rows_cell(labels, both_paths):
     tree = ttorch.Tensor({"x": torch.zeros(2, 3), "d": labels})

@@ -383,3 +383,46 @@ def test_stack_union_finds_a_schema_that_the_first_sample_lacks(outer):
     batch = ttorch.stack_union(samples)[0].inner
     assert batch.note.tolist() == [None, 0.1, 2**24 + 1]
     assert batch.tokens.lengths.tolist() == [0, 2, 2]
+
+
+class Noted(Schema):
+    x: torch.Tensor
+    note: Column
+
+
+class Worded(Schema):
+    x: torch.Tensor
+    words: NestedTensor
+
+
+@pytest.mark.parametrize(
+    "cell", [{"a": np.ones(2)}, {"a": torch.ones(2)}, [np.ones(2)], (torch.ones(2), "a")]
+)
+def test_a_declared_cell_is_one_value_whatever_it_holds(cell, all_paths):
+    row = Noted(x=[1.0], note=Column([cell]))[0]
+    assert (row * 2).note is (row + row).note is ttorch.as_tensor(row).note is cell
+    assert row.sum() == 1
+    batch = row.new_batch(2)
+    batch[1] = row
+    assert batch[[1, 0]].note[0] is cell and batch.note[0] is None
+    joined = ttorch.cat([row.new_batch(0), ttorch.stack([row, row])])
+    assert [x is cell for x in joined.note] == [True, True]
+
+
+def test_a_required_column_of_none_is_still_a_column():
+    row = Noted(x=1.0, note=None)
+    batch, present = ttorch.stack_union([row, row])
+    assert batch.note == row.new_batch(2).note == Column([None, None])
+    assert not present.note.any()
+
+
+def test_a_new_batch_keeps_a_declared_field_ragged():
+    row = Worded(x=1.0, words=[1, 2])
+    batch = row.new_batch(2)
+    with unchanged(batch), pytest.raises(RuntimeError, match=r"keep their shapes.*words"):
+        batch[0] = Worded(x=5.0, words=[7])
+    batch[1] = row
+    assert isinstance(batch.words, NestedTensor)
+    assert batch.words.tensor.tolist() == [[0, 0], [1, 2]]
+    with pytest.raises(TypeError, match=r"one dimension of rows.*words"):
+        row.new_batch((2, 3))

@@ -14,7 +14,7 @@ from .._tree.schema.schema import Schema
 from .._tree.schema.stacking import Plan
 from .._tree.tensor import Tensor
 from .._tree.union import stack
-from .._walk import paths, walk
+from .._walk import errors, paths, walk
 from .._walk.containers import Fields, TensorLike
 from .._walk.errors import Path
 from .._walk.paths import Keys
@@ -77,14 +77,21 @@ def collate(samples: Sequence[Any], ragged: Keys = False, *, schema: Any = None)
         plan = Plan(samples[0], schema)
         batch = plan.stack(collate, samples, ragged, plan.columns)
         return batch if schema is None else schema.from_dict(batch)
-    are_trees = {*map(type, samples)} == {dict} or all(map(walk.is_tree, samples))
-    named = paths.named_by(ragged)
-    if tuple in map(type, walk.leaves_of(samples[0])):
-        # Samples are matched against the first, so its tuples decide what is a node.
-        samples[0] = _with_tuples_as_nodes(samples[0], (), named)
-    if are_trees:
+    if tuple not in map(type, walk.leaves_of(samples[0])):
+        return _stack_samples(samples, ragged)
+    # Samples are matched against the first, so its tuples decide what is a node.
+    samples[0] = _with_tuples_as_nodes(samples[0], (), paths.named_by(ragged))
+    try:
+        return _stack_samples(samples, ragged)
+    except KeyError as error:
+        errors.extend_message(error, "a tuple is split into fields, unless ragged=[...] names it")
+        raise
+
+
+def _stack_samples(samples: list[Any], ragged: Keys) -> Any:
+    if {*map(type, samples)} == {dict} or all(map(walk.is_tree, samples)):
         return stack(samples, _collating=True, ragged=ragged)
-    ragged = [("sample", *path) for path in named] or ragged
+    ragged = [("sample", *path) for path in paths.named_by(ragged)] or ragged
     batch = stack([{"sample": x} for x in samples], _collating=True, ragged=ragged)["sample"]
     if torch.utils.data.get_worker_info() is not None:
         _share_loose_tensors(batch)

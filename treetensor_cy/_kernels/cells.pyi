@@ -18,6 +18,7 @@ class Store:
     is_lent: bool
     source: Store | None
     process: Process | None
+    pins: Any
 
 class ColumnBase(PerRow):
     _store: Store

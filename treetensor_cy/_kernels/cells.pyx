@@ -76,9 +76,10 @@ class Store:
     source:  the store of a tree that shares some of its tensors with this one's, or None.
     process: the `Process` that made it, or None if it came through a pipe.
     viewers: the single rows that show its cells. It is not set until there is one.
+    pins:    see `_leaves/pins.py`. It is not set for most.
     """
 
-    __slots__ = ("cells", "numbers", "is_lent", "source", "process", "viewers")
+    __slots__ = ("cells", "numbers", "is_lent", "source", "process", "viewers", "pins")
 
 
 class Process:
@@ -98,7 +99,7 @@ cdef Py_ssize_t SOURCE = offset_of(Store, "source"), PROCESS = offset_of(Store, 
 cdef Py_ssize_t STORE = offset_of(ColumnBase, "_store"), SLOTS = offset_of(ColumnBase, "_slots")
 cdef Py_ssize_t SHAPE = offset_of(ColumnBase, "_shape"), NUMBERS = offset_of(Store, "numbers")
 cdef Py_ssize_t COVERS_MORE = offset_of(ColumnBase, "_covers_more")
-cdef Py_ssize_t VIEWERS = offset_of(Store, "viewers")
+cdef Py_ssize_t VIEWERS = offset_of(Store, "viewers"), PINS = offset_of(Store, "pins")
 cdef object store_type = Store, column_base = ColumnBase, this_process
 
 
@@ -219,7 +220,10 @@ cdef bint is_freely_writable(column) except -1:
     """False if a write needs the checks of `_leaves/labels.py`."""
     if field(column, COVERS_MORE) is True or is_entangled(column):
         return False
-    return field(field(column, STORE), PROCESS) is this_process
+    store = field(column, STORE)
+    if slot(store, PINS)[0] != NULL and field(store, PINS):
+        return False
+    return field(store, PROCESS) is this_process
 
 
 def read_cells(column, cnp.ndarray slots not None):

@@ -269,9 +269,19 @@ cdef bint pass_columns_on(Call call) except -1:
     return not (aliased and fresh)
 
 
+cdef PyObject* owner_of(cnp.ndarray array) noexcept:
+    """The last array in its chain of bases."""
+    cdef PyObject* base = cnp.PyArray_BASE(array)
+    if base == NULL or not isinstance(<object>base, cnp.ndarray):
+        return <PyObject*>array
+    return owner_of(<cnp.ndarray>base)
+
+
 cdef inline bint share_storage(left, right) except -1:
     if storage_of(left) != NULL:
         return storage_of(left) == storage_of(right)
+    if isinstance(left, cnp.ndarray) and isinstance(right, cnp.ndarray):
+        return owner_of(left) == owner_of(right)
     return is_plain_type(left) and is_plain_type(right) and torch._C._is_alias_of(left, right)
 
 

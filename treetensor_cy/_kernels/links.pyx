@@ -108,6 +108,8 @@ cdef class Alias:
     cdef PyObject* before
     cdef PyObject* after
     cdef size_t start, stop
+    cdef public tuple pins  # see `_leaves/pins.py`; None for most
+    cdef object __weakref__
 
     def __cinit__(self):
         self.before = self.after = <PyObject*>self
@@ -125,6 +127,23 @@ cdef class Alias:
             if data.layout is strided and data.is_contiguous() and has_storage(data):
                 self.start, self.stop = data.data_ptr(), data.data_ptr() + data.nbytes
         return 0
+
+    def overlaps(self, list memory):
+        cdef Alias part
+        for data in memory:
+            part = Alias.__new__(Alias)
+            part.cover(data)
+            if part.start < self.stop and self.start < part.stop:
+                return True
+        return False
+
+    def others(self):
+        cdef list found = []
+        cdef Alias other = <Alias>self.after
+        while other is not self:
+            found.append(other)
+            other = <Alias>other.after
+        return found
 
 
 cdef Alias alias_of(node):
@@ -150,6 +169,9 @@ cpdef link_aliases(Structure structure, positions, source, result, shared_leaf):
             new.before, new.after = <PyObject*>old, old.after
             (<Alias>old.after).before = <PyObject*>new
             old.after = <PyObject*>new
+            new.pins = old.pins
+            for pins in old.pins or ():
+                pins[new] = pins[old]
         for link in links_of(node):
             if type(link) is CellView and (<CellView>link).place == place:
                 view = link
@@ -158,19 +180,8 @@ cpdef link_aliases(Structure structure, positions, source, result, shared_leaf):
                 links_of(other).append(view)
 
 
-def has_alias(Structure structure not None, Py_ssize_t position, tree, source, list written):
-    """Whether a third tree shows some of the `written` memory beside its own constant."""
+def alias_at(Structure structure not None, Py_ssize_t position, tree):
+    """That of the node which holds this leaf; None for a plain dict."""
     if tag_of(structure.rules, tree) != TREE:
-        return False
-    cdef Alias own = alias_of(nearest_node(structure, tree, position)[0]), given = None, part
-    if tag_of(structure.rules, source) == TREE:
-        given = alias_of(nearest_node(structure, source, position)[0])
-    cdef Alias other = <Alias>own.after
-    while other is not own:
-        for data in written if other is not given else ():
-            part = Alias.__new__(Alias)
-            part.cover(data)
-            if part.start < other.stop and other.start < part.stop:
-                return True
-        other = <Alias>other.after
-    return False
+        return None
+    return alias_of(nearest_node(structure, tree, position)[0])

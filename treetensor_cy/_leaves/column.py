@@ -12,6 +12,7 @@ import torch
 from .._kernels import cells
 from .._walk import walk
 from .._walk.stored_names import stored_as
+from . import pins
 
 
 def as_cells(values: Iterable[Any]) -> np.ndarray:
@@ -144,7 +145,10 @@ class Column(cells.ColumnBase, Sequence):
         slots = self._slots_at(index)
         if slots.ndim and isinstance(value, (list, np.ndarray)):
             value = column_for(value, slots.shape)
-        cells.write_cells(self, slots, broadcast_cells(value, slots.shape))
+        values = broadcast_cells(value, slots.shape)
+        if pins.has_pins(self) and changes_pinned(self, slots, values):
+            raise RuntimeError(f"cannot change a Column {pins.PINNED}")
+        cells.write_cells(self, slots, values)
 
     def __len__(self) -> int:
         return self._shape[0]
@@ -211,6 +215,14 @@ def from_array(values: np.ndarray) -> Any:
     if values.ndim == 0:
         return values[()]
     return cells.take_over(object.__new__(Column), values)
+
+
+def changes_pinned(
+    column: Column, slots: np.ndarray, values: np.ndarray, source: Any = None
+) -> bool:
+    pairs = zip(cells.read_cells(column, slots).flat, values.flat)
+    changed = slots.ravel()[[not same_value(old, new) for old, new in pairs]]
+    return pins.any_is_pinned(column, changed, source)
 
 
 def are_rows(shape: Sequence[int], beside: Sequence[Any]) -> bool:

@@ -17,11 +17,13 @@ from .._table.operation import Action
 from .._walk import containers, errors, paths, walk
 from .._walk.call import Call
 from .._walk.containers import ARRAY, TENSOR
+from . import pins
 from .column import (
     Column,
     are_rows,
     as_cells,
     broadcast_cells,
+    changes_pinned,
     column_for,
     from_array,
     restore_column,
@@ -275,6 +277,8 @@ class ColumnKind(Label):
             )
         values = _lined_up(value, slots.shape, leaf.ndim, change)
         obstacle = _obstacle(leaf, is_whole, change)
+        if pins.has_pins(leaf) and changes_pinned(leaf, slots, values, change.alias(-1)):
+            obstacle = pins.PINNED
         if obstacle is None:
             return functools.partial(cells.write_cells, leaf, slots, values)
         if all(map(same_value, cells.read_cells(leaf, slots).flat, values.flat)):
@@ -398,6 +402,7 @@ class ConstantKind(Label):
         commit = COLUMN.plan_write(column, index, value, change)
         if commit is not None:
             commit()  # no one has this Column yet
+        pins.pin_rows(column, change.other_aliases(), change.memory_of)
         return Replacement(column)
 
     def encode(self, leaf: Any, store: Callable[[torch.Tensor], Any]) -> dict[str, Any]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -11,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._kernels.links import has_alias
+from .._kernels.links import Alias, alias_at
 from .._table.indexing import INDEXING
 from .._table.moves import agree, as_outputs, widened
 from .._table.operation import Args, Kwargs
@@ -20,6 +19,7 @@ from .._walk import errors, walk
 from .._walk.call import Call
 from .._walk.traced import invoke
 from .column import on_cpu
+from .pins import holds_after_collecting
 from .protocol import DataKind
 
 # Sites, by how many leading dimensions their leaves share with a label.
@@ -272,16 +272,31 @@ class RowChange:
         if call.is_traced:
             return False
         written = [
-            leaf[index]
-            if type(index) in (int, slice) and type(leaf) is torch.Tensor and leaf.ndim
+            leaf[index, ...]
+            if type(index) in (int, slice)
+            and type(leaf) in (torch.Tensor, np.ndarray)
+            and leaf.ndim
             else kind.memory(leaf)
             for leaf, kind in [(call.leaves[0][i], kind) for i, kind in self.data()]
         ]
-        question = call.structure, self.position, call.operands[0], call.operands[-1], written
-        # The frames of an earlier error may be all that keeps a view alive.
-        if has_alias(*question):
-            gc.collect()
-        return has_alias(*question)
+        source = self.alias(-1)
+        return holds_after_collecting(
+            lambda: any(x.overlaps(written) for x in self.other_aliases() if x is not source)
+        )
+
+    def alias(self, operand: int) -> Alias | None:
+        call = self.call
+        if call.is_traced:
+            return None
+        return alias_at(call.structure, self.position, call.operands[operand])
+
+    def other_aliases(self) -> list[Alias]:
+        """Of the living trees that share memory with the written one, beside this constant."""
+        own = self.alias(0)
+        return [] if own is None else own.others()
+
+    def memory_of(self, rows: slice) -> list[Any]:
+        return [kind.memory(self.call.leaves[0][i][rows]) for i, kind in self.data()]
 
     def any_is_shared(self) -> bool:
         """Whether other processes may see some of the data."""

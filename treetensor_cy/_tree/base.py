@@ -85,6 +85,7 @@ class Tree(Node):
     _is_declared: ClassVar[bool] = False  # its class says which keys it has
     _may_decide_stacking: ClassVar[bool] = False  # see `Schema._decides_stacking`
     _holds_data: ClassVar[bool] = False  # tensors or arrays, rather than Python values
+    _walks_to_arrays: ClassVar[bool] = True  # else a plain dict of them is one row's cell
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)

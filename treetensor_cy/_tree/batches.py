@@ -13,10 +13,10 @@ import torch
 from .._leaves.column import Column, are_rows
 from .._leaves.convert import convert_leaves
 from .._leaves.kinds import data_kind, kind_of
-from .._leaves.labels import CONSTANT, data_shapes
+from .._leaves.labels import data_shapes
 from .._table.operation import Function, Library
-from .._walk import errors, walk
-from .._walk.containers import TREE, TensorLike
+from .._walk import errors, paths, walk
+from .._walk.containers import ARRAY, TREE, TensorLike
 from .base import Tree, yield_to_keys
 
 if TYPE_CHECKING:
@@ -85,7 +85,7 @@ class Batch(Tree):
         batch_size = property(batch_size)
 
     @classmethod
-    def _family(cls) -> type[Tree]:
+    def _family(cls) -> type[Batch]:
         return cls._library.tree
 
     @classmethod
@@ -140,14 +140,20 @@ class Batch(Tree):
         if not shape or min(shape) < 0:
             raise ValueError(f"the number of rows cannot be negative or missing, got {rows}")
         leaves, structure = walk.flatten(self)
-        beside, family = data_shapes(leaves), self._family()
-        cells = structure.declared_cells(leaves, family)
-        for position, leaf in enumerate(leaves):
+        beside = data_shapes(leaves)
+        for position, (path, leaf) in enumerate(zip(structure.paths(), leaves)):
+            parent = paths.get(self, path[:-1])
+            owner = type(parent) if isinstance(parent, Batch) else self._family()
             is_cell = isinstance(leaf, Column) and not are_rows(leaf.shape[:1], beside)
-            kind = CONSTANT if is_cell or position in cells else kind_of(leaf)
             with errors.at_path(structure, position):
-                leaves[position] = kind.blank(leaf, shape, device)
-        return structure.build(leaves, family)
+                leaves[position] = owner._blank(path[-1], "" if is_cell else leaf, shape, device)
+        return structure.build(leaves, self._family())
+
+    @classmethod
+    def _blank(cls, key: Any, row: Any, shape: tuple[int, ...], device: Any) -> Any:
+        """Storage for one field. An array that came from a Column becomes data, as in `stack`."""
+        row = cls._library.convert(row) if walk.tag(row) == ARRAY else row
+        return kind_of(row).blank(row, shape, device)
 
     def cat_leaves(self, batch_dims: int = 1) -> Any:
         """Each leaf's features, flattened and joined in key order. Strings are left out.

@@ -85,6 +85,7 @@ class Tensor(_Base):
     # Makes `ndarray + tree` come here rather than treat the tree as a sequence.
     __array_ufunc__ = None
     _ready = torch.Tensor
+    _walks_to_arrays = False
     __dataclass_fields__, __dataclass_params__ = as_dataclass("__children__")
 
     def __init_subclass__(cls, **kwargs: Any) -> None:

@@ -36,7 +36,7 @@ def stack_union(
     samples = list(samples)
     if not samples or not all(map(walk.is_tree, samples)):
         raise ValueError("stack_union needs at least one sample, and each must be a mapping")
-    if any(schema_that_stacks(sample, Tensor, 0) for sample in samples):
+    if schema_that_stacks(tuple(samples), Tensor, -1):
         return _stack_schemas(samples, fill, ragged)
     return _stack(samples, fill, ragged)
 
@@ -58,7 +58,8 @@ def _stack_schemas(samples: list[Any], fill: Any, ragged: Any) -> tuple[Tensor, 
         plan = Plan(sample)
         named += [path for path in plan.ragged if path not in named]
         for path in plan.single_cells(sample):
-            if path not in cells and paths.get(sample, path) is not None:
+            is_set = paths.get(sample, path) is not None or not plan.is_optional(path)
+            if path not in cells and is_set:
                 cells[path] = [_value_or_none(other, path) for other in samples]
     for path, values in cells.items():
         samples = [x if v is None else _with_marker(x, path) for x, v in zip(samples, values)]

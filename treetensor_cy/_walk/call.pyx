@@ -21,7 +21,7 @@ from treetensor_cy._walk.tags cimport (
 from treetensor_cy._walk.lists cimport empty, is_only_mine, pop, push, replace, roomy_list
 from treetensor_cy._walk.match cimport Matcher, is_label, is_node
 from treetensor_cy._walk.node cimport pack_of
-from treetensor_cy._walk.structure cimport Packed, StandIn, new_structure
+from treetensor_cy._walk.structure cimport Packed, StandIn, holds_tensor, new_structure
 
 import operator
 
@@ -79,9 +79,12 @@ def has_tree(tuple args not None, dict kwargs not None):
     return False
 
 
-cdef inline bint takes_cells(leaf) except -1:
+cdef inline bint takes_cells(Structure structure, leaf) except -1:
     """Whether whatever faces this leaf is one value, even a mapping."""
-    return type(leaf) is dict or tag_of(TREE_RULES, leaf) == COLUMN
+    cdef int tag = tag_of(TREE_RULES, leaf)
+    if tag <= DICT:
+        return tag == DICT or tag == COLUMN
+    return holds_tensor(TREE_RULES, leaf, 0) or is_node(structure, leaf)  # a declared cell
 
 
 cdef inline Packed peek_at(obj):
@@ -131,7 +134,7 @@ cdef class Call:
                 if tag_of(TREE_RULES, other[i]) == data_tag:
                     continue
                 self.unusual[i] = any_unusual = True
-                if takes_cells(first[i]) or not is_node(self.structure, other[i]):
+                if takes_cells(self.structure, first[i]) or not is_node(self.structure, other[i]):
                     continue
                 may_spread = not self.binding.strict and self.places[k].item < 0
                 if not may_spread and not is_tuple_of_parts(first[i], other[i]):
@@ -199,7 +202,7 @@ cdef class Call:
         cdef Structure inner
         cdef list leaves = list(self.leaves[0])
         for i, other in enumerate(other_leaves):
-            if not takes_cells(leaves[i]) and is_node(self.structure, other):
+            if not takes_cells(self.structure, leaves[i]) and is_node(self.structure, other):
                 inner = new_structure()
                 values = inner.read(other, TREE_RULES, None)
                 if is_tuple_of_parts(leaves[i], other):

@@ -58,11 +58,11 @@ cdef inline bint is_list(Rules rules, obj, int tag) except -1:
     return tag == LIST or (tag == OTHER and rules.container_of(obj).is_list)
 
 
-cdef bint holds_tensor(Rules rules, obj, int depth) except -1:
-    """Or an array, a Column, a tree or a registered node: anything but plain values."""
+cdef bint holds_tensor(Rules rules, obj, int depth, bint or_array=True) except -1:
+    """Or a Column, a tree or a registered node: anything but plain values."""
     cdef int tag = tag_of(rules, obj)
     if tag <= TREE:
-        return tag >= ARRAY
+        return tag > ARRAY or (tag == ARRAY and or_array)
     if depth >= MAX_DEPTH:
         raise errors.too_deep()
     if tag == OTHER:
@@ -71,14 +71,19 @@ cdef bint holds_tensor(Rules rules, obj, int depth) except -1:
             return True
         obj = take_apart(container, obj, [])
     for child in obj.values() if isinstance(obj, dict) else obj:
-        if type(child) is not int and holds_tensor(rules, child, depth + 1):
+        if type(child) is not int and holds_tensor(rules, child, depth + 1, or_array):
             return True
     return False
 
 
-cdef inline bint is_cell(Rules rules, child, int depth) except -1:
+cdef inline bint is_cell(Rules rules, node, key, child) except -1:
     """For a tree node's child. Its mappings were converted, so a plain dict came from a Column."""
-    return type(child) is dict and rules.lists_need_data and not holds_tensor(rules, child, depth)
+    if not rules.lists_need_data or tag_of(rules, child) <= TREE:
+        return False
+    cls = type(node)
+    if cls._is_declared and cls._declares_column(key):
+        return True
+    return type(child) is dict and not holds_tensor(rules, child, 0, cls._walks_to_arrays)
 
 
 @cython.freelist(8)
@@ -173,7 +178,7 @@ cdef class Structure:
                     self.add_entry(child_key, len(leaves))
                     push(leaves, child)
                     holds_data |= child_tag >= ARRAY
-                elif tag == TREE and is_cell(self.rules, <object>child, depth):
+                elif tag == TREE and is_cell(self.rules, obj, <object>child_key, <object>child):
                     self.add_entry(child_key, len(leaves))
                     push(leaves, child)
                 else:

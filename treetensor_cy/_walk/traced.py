@@ -58,15 +58,22 @@ def _pairs(items: Any) -> list[tuple[Any, Any]]:
     return list(items.items() if isinstance(items, dict) else enumerate(items))
 
 
-def _holds_tensor(obj: Any, depth: int) -> bool:
+def _holds_tensor(obj: Any, depth: int, or_array: bool = True) -> bool:
     if tag(obj) <= TREE:
-        return tag(obj) >= ARRAY
+        return tag(obj) > ARRAY or (tag(obj) == ARRAY and or_array)
     if depth >= errors.MAX_DEPTH:
         raise errors.too_deep()
     container = classify_tree(type(obj))
     if getattr(container, "is_always_node", False) and container is not NAMEDTUPLE:
         return True
-    return any(_holds_tensor(child, depth + 1) for _, child in _pairs(_take(obj)[0]))
+    return any(_holds_tensor(child, depth + 1, or_array) for _, child in _pairs(_take(obj)[0]))
+
+
+def _is_cell(node: Any, key: str, child: Any) -> bool:
+    cls = type(node)
+    if tag(child) > TREE and cls._is_declared and cls._declares_column(key):
+        return True
+    return type(child) is dict and not _holds_tensor(child, 0, cls._walks_to_arrays)
 
 
 class Structure:
@@ -88,8 +95,7 @@ class Structure:
             for key, value in _pairs(items):
                 if self.keyed and not isinstance(key, str):
                     raise errors.bad_key(key, at)
-                is_cell = need_data and tag(obj) == TREE and type(value) is dict
-                is_cell = is_cell and not _holds_tensor(value, len(at))
+                is_cell = need_data and tag(obj) == TREE and _is_cell(obj, key, value)
                 parts[key] = Structure(None if is_cell else value, found, need_data, (*at, key))
                 found[-1:] = [value] if is_cell else found[-1:]
             registered = getattr(classify_tree(self.cls), "is_always_node", False)
@@ -312,8 +318,14 @@ class Call:
 
 
 def _is_node_beside(leaf: Any, other: Any) -> bool:
-    takes_cells = type(leaf) is dict or tag(leaf) == COLUMN
-    return not takes_cells and flatten(other)[1].parts is not None
+    if type(leaf) is dict or tag(leaf) == COLUMN:
+        return False
+    is_declared_cell = tag(leaf) > DICT and (_holds_tensor(leaf, 0) or _is_node(leaf))
+    return not is_declared_cell and _is_node(other)
+
+
+def _is_node(obj: Any) -> bool:
+    return flatten(obj)[1].parts is not None
 
 
 def _spread(leaf: Any, other: Any) -> Any:

@@ -20,7 +20,7 @@ from .._tree.namespace import as_tensor
 from .._tree.tensor import Tensor
 from .._tree.values import Object, Size
 from .._walk import walk
-from .._walk.containers import ARRAY, NUMBER, TensorLike, is_sequence, leaf_tag
+from .._walk.containers import ARRAY, NUMBER, TENSOR, TensorLike, is_sequence, leaf_tag
 
 if TYPE_CHECKING:
     from .._stubs.generated.operators import Operators
@@ -141,4 +141,7 @@ def asarray(a: Any, dtype: Any = None, **kwargs: Any) -> Any:
 
 
 def from_tensors(tree: Any, *, force: bool = False) -> ndarray:
-    return convert_with_labels(tree, ndarray, lambda leaf: to_array(leaf, force=force))
+    def convert(leaf: Any) -> Any:
+        return to_array(leaf, force=force) if walk.tag(leaf) == TENSOR else leaf
+
+    return convert_with_labels(tree, ndarray, convert)

@@ -252,6 +252,17 @@ class Schema(Tensor):
         field = cls._fields_by_name().get(key)
         return field is not None and field.kind is Column
 
+    @classmethod
+    def _blank(cls, key: Any, row: Any, shape: tuple[int, ...], device: Any) -> Any:
+        field = cls._fields_by_name()[key]
+        if row is None and field.is_optional:
+            return None
+        if field.kind is NestedTensor and len(shape) > 1:
+            raise TypeError("a ragged field can be reserved along one dimension of rows only")
+        is_cell = field.kind is Column and not isinstance(row, Column)
+        blank = Tensor._blank(key, "" if is_cell else row, shape, device)
+        return NestedTensor._from_dense(blank) if field.kind is NestedTensor else blank
+
     _stack = staticmethod(stack_declared)
 
     if TYPE_CHECKING:

@@ -49,6 +49,9 @@ class Plan:
             else:
                 self._visit(child, kind, (*path, key))
 
+    def is_optional(self, path: errors.Path) -> bool:
+        return self.schemas[path[:-1]]._fields_by_name()[path[-1]].is_optional
+
     def single_cells(self, sample: Any) -> list[errors.Path]:
         """The Columns that hold one row's value. A sample that is a batch keeps their rows."""
         beside = data_shapes(walk.leaves_of(sample))
@@ -86,10 +89,8 @@ class Plan:
         batch = run(rows, [*self.ragged, *paths.named_by(ragged)] or ragged)
         for path, values in cells.items():
             is_absent = all(value is None for value in values)
-            is_optional = self.schemas[path[:-1]]._fields_by_name()[path[-1]].is_optional
-            paths.replace(
-                batch, path, None if is_absent and is_optional else as_one_cell_each(values)
-            )
+            is_unset = is_absent and self.is_optional(path)
+            paths.replace(batch, path, None if is_unset else as_one_cell_each(values))
         for path in reversed(self.built):
             node = walk.new_tree(self.schemas[path], walk.children(paths.get(batch, path)))
             if not path:
