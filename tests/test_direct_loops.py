@@ -360,3 +360,34 @@ def test_the_direct_loop_joins_token_lists_that_fit():
     joined, lengths = join_integer_lists([[2**63 - 1, -(2**63)], [], [2**30]])
     assert joined.tolist() == [2**63 - 1, -(2**63), 2**30] and lengths == [2, 0, 1]
     assert join_integer_lists([[1, 2**63]]) is None
+
+
+def test_a_reflected_method_of_a_tensor_has_its_operands_the_other_way_round():
+    tree, plain = ttorch.Tensor({"x": [1.0, 2.0]}), torch.tensor([10.0, 10.0])
+    for name in ("__rsub__", "__rtruediv__", "__rdiv__", "__rpow__", "__rfloordiv__"):
+        assert_identical(getattr(plain, name)(tree).x, getattr(plain, name)(tree.x), name)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_number_is_written_to_half_rows_as_torch_rounds_it(dtype):
+    mask = torch.tensor([True, False, True])
+    for number in [0, -0.0, True, 0.1, 1 + 2**-11 + 2**-30, 1e-7, 2049, 65504, INF, NAN]:
+        tree, expected = ttorch.Tensor({"x": torch.ones(3, 2, dtype=dtype)}), torch.ones(3, 2)
+        expected = expected.to(dtype)
+        calls = torch_calls(lambda: tree.__setitem__(mask, number))  # noqa: B023
+        expected[mask] = number
+        assert_identical(tree.x, expected, number)
+        assert ("aten::index_put_" in calls) == (number in (INF, NAN))
+
+
+@pytest.mark.parametrize("name", ["add", "sub", "mul", "div"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_ragged_items_with_a_number_each(name, dtype):
+    rng = random.Random(name)
+    for features in [(), (3,)] * 20:
+        lengths = [rng.choice([0, 1, 5, 16, 17, 40]) for _ in range(rng.randint(1, 6))] + [2]
+        items = [values(rng, (length, *features), dtype) for length in lengths]
+        numbers = values(rng, (len(items), *[1] * items[0].ndim), dtype)
+        result = getattr(ttorch.NestedTensor(items), name)(numbers)
+        expected = torch.cat([getattr(item, name)(x) for item, x in zip(items, numbers)])
+        assert_identical(result.concat, expected, lengths)

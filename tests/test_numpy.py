@@ -1,4 +1,7 @@
+import operator
 import pickle
+import random
+import warnings
 
 import numpy as np
 import pytest
@@ -6,8 +9,9 @@ import torch
 
 import treetensor_cy as ttorch
 import treetensor_cy.numpy as tnp
+from treetensor_cy._kernels import arrays as array_kernels
 
-from .helpers import by_hand, floats, labelled
+from .helpers import by_hand, floats, labelled, needs_fast_paths
 
 
 def arrays():
@@ -110,3 +114,52 @@ def test_array_trees_as_operands_of_tensor_trees():
     tree = floats()
     assert ttorch.equal(tree * 1 + tree.numpy(), tree * 2)
     assert isinstance(ttorch.stack([tree.numpy()] * 2).a, torch.Tensor)
+
+
+ARITHMETIC = [operator.add, operator.sub, operator.mul, operator.truediv, np.add, np.divide]
+
+
+def outcome_and_warnings(function, *args):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        try:
+            result = function(*args)
+            result = np.asarray(result.x if isinstance(result, tnp.ndarray) else result)
+            result = result.dtype, result.strides, repr(result.tolist())
+        except (TypeError, ValueError, OverflowError) as error:
+            result = type(error)
+    return result, [str(warning.message) for warning in caught]
+
+
+def test_arithmetic_is_numpys_with_its_dtypes_and_warnings():
+    rng = random.Random(0)
+    reals = [0.0, -0.0, 1.5, -2.0, 0.1, 3e38, 1e-40, 1e300, float("inf"), float("nan")]
+    dtypes = ["?", "u1", "i4", "i8", "f2", "f4", "f4", "f8", "f8", "c8"]
+
+    def array(shape, dtype):
+        pool = rng.choice([reals, reals[2:5]]) if dtype[0] in "fc" else [0, 1, 7, 127]
+        with np.errstate(all="ignore"):
+            values = np.array(rng.choices(pool, k=int(np.prod(shape)))).astype(dtype)
+        return values.reshape(shape, order=rng.choice("CCF"))
+
+    for _ in range(3000):
+        shape, dtype = rng.choice([(), (1,), (5,), (3, 4)]), rng.choice(dtypes)
+        left = array(shape, dtype)
+        right = array(rng.choice([shape, shape, shape[1:]]), rng.choice([dtype, dtype, "f8"]))
+        number = rng.choice([*reals, 3, True, 2**70, 2**53 + 1, np.float64(0.1)])
+        function, plain = rng.choice(
+            [(rng.choice(ARITHMETIC), (left, other)) for other in (right, number)]
+            + [(rng.choice([abs, np.abs, operator.neg]), (left,))]
+        )
+        trees = [tnp.ndarray({"x": x}) if isinstance(x, np.ndarray) else x for x in plain]
+        expected = outcome_and_warnings(function, *plain)
+        assert outcome_and_warnings(function, *trees) == expected, (function, plain)
+
+
+@needs_fast_paths
+def test_plain_arithmetic_takes_the_direct_loop(monkeypatch):
+    tree = tnp.ndarray({"x": np.full(3, 3.0)})
+    monkeypatch.setitem(
+        array_kernels.UFUNCS, id(operator.add), array_kernels.UFUNCS[id(operator.mul)]
+    )
+    assert (tree + tree).x[0] == (tree + 3).x[0] == 9

@@ -550,3 +550,23 @@ def test_the_strings_of_steps_are_not_packed_into_their_rows_cell(labels, both_p
     assert not tree.x.any() and tree.d == labels
     tree[0] = {"x": torch.ones(3), "d": ["a", "b", "c"]}
     assert tree[0].d == ["a", "b", "c"]
+
+
+def test_copy_writes_the_column_and_reaches_its_rows(both_paths):
+    tree, source = labelled(), labelled()[[3, 2, 1, 0]]
+    row, part = tree[0], tree[2:]
+    tree.copy_(source)
+    assert_same(tree, source)
+    assert row.meta.name == "row3" and part.meta.name == ["row1", "row0"]
+    part.copy_(labelled()[2:])
+    assert tree.meta.name == ["row3", "row2", "row2", "row3"] and tree.id.tolist() == [3, 2, 2, 3]
+    assert source.meta.name == ["row3", "row2", "row1", "row0"]
+
+
+def test_a_row_is_read_before_it_is_written(both_paths):
+    tree = ttorch.Tensor({"a": torch.zeros(2, 2), "in": {"b": torch.ones(2, 2)}})
+    tree[0] = {"in": {"b": tree.a[0]}, "a": tree["in"].b[0]}
+    assert tree.a[0].tolist() == [1, 1] and tree["in"].b[0].tolist() == [0, 0]
+    for row in [{"a": 5.0, "in": {"c": 5.0}}, {"a": 5.0, "in": {"b": 5.0, "c": 5.0}}]:
+        with unchanged(tree), pytest.raises(KeyError, match=r"in\.c"):
+            tree[1] = row

@@ -1,6 +1,7 @@
 from treetensor_cy._kernels.descriptor cimport Leaf
 from treetensor_cy._kernels.geometry cimport Geometry
 from treetensor_cy._kernels.selection cimport Selection
+from treetensor_cy._kernels.torch_state cimport Mode
 from treetensor_cy._walk.call cimport Call
 
 
@@ -10,7 +11,7 @@ cdef class CellWrites:
     cdef list values  # per Column, a list with the value of each chosen row
 
     cdef int commit(self) except -1
-    cdef int show(self) except -1
+    cpdef int show(self) except -1
 
 
 cdef bint describe_slots(column, Leaf* slots) except -1
@@ -24,3 +25,4 @@ cdef int join_columns(Call call, bint stacking) except -1
 cdef bint pass_columns_on(Call call) except -1
 cpdef int link_constants(Call call, list outputs, result) except -1
 cdef CellWrites plan_cell_writes(Call call, Selection selection)
+cdef CellWrites plan_cell_copies(Call call, Mode* mode)

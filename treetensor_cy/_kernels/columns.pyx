@@ -32,6 +32,7 @@ from treetensor_cy._kernels.leaf cimport (
     storage_of,
 )
 from treetensor_cy._kernels.links cimport Viewers, link_aliases
+from treetensor_cy._kernels.selection cimport select_rows
 from treetensor_cy._walk.tags cimport COLUMN, Rules, tag_of
 
 import torch
@@ -329,7 +330,7 @@ cdef class CellWrites:
                 PyList_SET_ITEM(values, i, <object>old)
         return 0
 
-    cdef int show(self) except -1:
+    cpdef int show(self) except -1:
         """To the single rows that view the written cells. It may run Python code."""
         cdef Leaf slots
         cdef Viewers viewers
@@ -380,3 +381,46 @@ cdef CellWrites plan_cell_writes(Call call, Selection selection):
         plan.columns.append(label)
         plan.values.append(values)
     return plan
+
+
+cdef CellWrites plan_cell_copies(Call call, Mode* mode):
+    """For `copy_` between two trees, whose Columns have one dimension."""
+    cdef Leaf slots, leaf
+    if len(call.leaves) != 2 or call.leading or not columns_have_rank(call, 1):
+        return None
+    cdef Selection selection = select_rows(slice(None), mode, True)
+    for position in call.labels:
+        label = (<list>call.leaves[0])[position]
+        if is_column(label):
+            describe_slots(label, &slots)
+            if not selection.fit(&slots) or not has_rows_of(call, &slots, 1, &leaf, call.leaves[1]):
+                return None
+    cdef CellWrites plan = plan_cell_writes(call, selection)
+    for column in plan.columns if plan is not None else ():
+        writable_cells(column)  # may run out of memory, and the data is written first
+    return plan
+
+
+def unlike_positions(Call call not None, column):
+    """One position for each shape of leaf, if all the data and its results have the Column's rows,
+    and those results are new tensors; else None.
+    """
+    cdef Leaf slots, leaf, output
+    cdef dict by_shape = {}
+    cdef size_t i
+    if len(call.leaves) != 1 or not columns_have_rank(call, 1) or call.has_packed_results:
+        return None
+    describe_slots(column, &slots)
+    for i in range(call.pending.size()):
+        value, result = (<list>call.leaves[0])[i], call.results[i]
+        if tag_of(RULES, value) != call.binding.data_tag:
+            continue
+        if storage_of(value) == NULL or not locate(value, &leaf):
+            return None
+        for part in result if isinstance(result, tuple) else (result,):
+            if storage_of(part) in (NULL, storage_of(value)) or not locate(part, &output):
+                return None
+            if output.ndim == 0 or output.shape[0] != slots.shape[0]:
+                return None
+        by_shape[(<char*>leaf.shape)[: leaf.ndim * sizeof(int64_t)]] = i
+    return list(by_shape.values())

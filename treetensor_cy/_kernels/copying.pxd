@@ -36,8 +36,14 @@ cdef inline void copy_ends(char* target, char* source, int64_t size, size_t end)
 
 cdef inline void copy_bytes(char* target, char* source, int64_t size) noexcept nogil:
     # Most rows are short, and a copy of constant size compiles to one move.
-    if size > 128:
+    cdef int64_t done = 0
+    if size > 1024:
         memcpy(target, source, size)
+    elif size > 128:  # where the compiler would choose `rep movs`, which is slow to start
+        while done < size - 64:
+            memcpy(target + done, source + done, 64)
+            done += 64
+        memcpy(target + size - 64, source + size - 64, 64)
     elif size > 64:
         copy_ends(target, source, size, 64)
     elif size > 32:

@@ -42,7 +42,7 @@ cdef class Loop:
     cdef Ufunc ufunc
     cdef int arity   # inputs of the loop
     cdef int wanted  # parameters of the operation
-    cdef bint is_largest, keeps_dtype, fills
+    cdef bint is_largest, keeps_dtype, fills, has_no_gradient
     cdef tuple order, constants, keywords
 
     cdef bint number_arguments(self, Call call, Py_ssize_t* numbers) except -1

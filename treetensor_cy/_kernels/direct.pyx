@@ -255,6 +255,7 @@ cdef class Loop:
         self.wanted = max(self.order) + 1 - len(self.constants)
         self.is_largest, self.keeps_dtype = name == "maximum", name == "masked_fill"
         self.fills = name in ("fill", "masked_fill")
+        self.has_no_gradient = name in "eq ne lt le gt ge zeros_like ones_like".split()
 
     cdef bint number_arguments(self, Call call, Py_ssize_t* numbers) except -1:
         """For each parameter, which of the call's values it is, or -1. False for other calls."""
@@ -426,7 +427,9 @@ cdef class Loop:
         cdef Leaf* lead
         cdef char* out
         cdef size_t i
+        cdef Mode without_grad = Mode(False, mode.inference)
         job.in_place, job.cast_to = False, cast_to
+        mode = &without_grad if self.has_no_gradient else mode
         if not self.read_arguments(call, &job, mode):
             return 0
         for i in range(call.pending.size()):

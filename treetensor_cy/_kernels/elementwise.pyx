@@ -3,6 +3,8 @@
 cimport cython
 from libcpp.vector cimport vector
 
+from treetensor_cy._kernels.aten cimport Operator
+from treetensor_cy._kernels.columns cimport CellWrites, plan_cell_copies
 from treetensor_cy._kernels.descriptor cimport UNKNOWN, DType, Leaf
 from treetensor_cy._kernels.direct cimport Loop
 from treetensor_cy._kernels.foreach cimport Foreach
@@ -13,10 +15,15 @@ from treetensor_cy._kernels.pack_plan cimport MIN_LEAVES
 from treetensor_cy._kernels.packing cimport compute_packed, continue_chain, plan_packed_update
 from treetensor_cy._kernels.torch_state cimport Mode
 from treetensor_cy._walk.call cimport Call, Planned
+from treetensor_cy._walk.node cimport pack_of
+from treetensor_cy._walk.tags cimport TREE, Rules, tag_of
 
 import torch
 
+from treetensor_cy._walk import containers
 
+
+cdef Rules RULES = containers.TREE_RULES
 # From here on a result stays packed, which saves a chain of operations its tensors in between.
 cdef size_t MIN_LAZY_LEAVES = 16
 cdef object device_type = torch.device, dtype_type = torch.dtype, CPU = torch.device("cpu")
@@ -27,6 +34,13 @@ cdef inline bint is_cpu(value) except -1:
     if value is not CPU and type(value) is device_type and value == CPU:
         CPU = value  # programs pass one object again and again, and comparing devices is slow
     return value is CPU or (type(value) is str and value == "cpu")
+
+
+cdef inline bint any_packed(tuple args) except -1:
+    for value in args:
+        if tag_of(RULES, value) == TREE:
+            return pack_of(value) is not None
+    return False
 
 
 cdef inline bint can_pack(Call call) except -1:
@@ -49,18 +63,23 @@ cdef int compute(Call call, family, Loop loop, DType cast_to, Mode* mode) except
 cdef class Elementwise(Kernel):
     cdef Foreach foreach
     cdef Loop loop
+    cdef Operator aten
 
-    def __init__(self, Foreach foreach=None, Loop loop=None):
+    def __init__(self, Foreach foreach=None, Loop loop=None, Operator aten=None):
         self.reads_packs = self.has_shortcut = True
-        self.foreach, self.loop = foreach, loop
+        self.foreach, self.loop, self.aten = foreach, loop, aten
 
     cdef object shortcut(self, target, family, tuple args, dict kwargs, Mode* mode):
+        if not any_packed(args):
+            return None
         return continue_chain(target, family, UNKNOWN, args, kwargs or {}, mode)
 
     cdef int run(self, Call call, family, Mode* mode) except -1:
         compute(call, family, self.loop, UNKNOWN, mode)
         if self.foreach is not None and call.has_pending() and can_pack(call):
             self.foreach.run(call, mode, False)
+        if self.aten is not None and call.answer is None and call.has_pending():
+            self.aten.run(call, mode)
         return 0
 
 
@@ -77,7 +96,9 @@ cdef class Cast(Kernel):
         self.dtype, self.loop, self.to_cpu = dtype_of(dtype), Loop("cast"), to_cpu
 
     cdef object shortcut(self, target, family, tuple args, dict kwargs, Mode* mode):
-        if kwargs or self.to_cpu or len(args) != 1 + (self.dtype == UNKNOWN):
+        if not any_packed(args) or kwargs or self.to_cpu:
+            return None
+        if len(args) != 1 + (self.dtype == UNKNOWN):
             return None
         cdef DType dtype = self.dtype
         if dtype == UNKNOWN and type(args[1]) is dtype_type:
@@ -130,9 +151,10 @@ cdef class Cast(Kernel):
 @cython.final
 cdef class Clone(Kernel):
     cdef Foreach foreach
+    cdef Operator aten
 
     def __init__(self, Foreach foreach not None):
-        self.reads_packs, self.foreach = True, foreach
+        self.reads_packs, self.foreach, self.aten = True, foreach, Operator("clone")
 
     cdef int run(self, Call call, family, Mode* mode) except -1:
         cdef Leaf leaf
@@ -146,7 +168,10 @@ cdef class Clone(Kernel):
                 call.has_packed_results = True
             elif describe(leaves[i], &leaf, mode) and is_small_block(&leaf):
                 call.settle(i, copy_of(&leaf))
-        return self.foreach.run(call, mode, False) if call.has_pending() else 0
+        if call.has_pending():
+            self.foreach.run(call, mode, False)
+            self.aten.run(call, mode)
+        return 0
 
 
 @cython.final
@@ -173,17 +198,25 @@ cdef class Update(Kernel):
     def __init__(self, Foreach foreach=None, Loop loop=None, bint packs=True):
         self.reads_packs, self.foreach, self.loop, self.packs = packs, foreach, loop, packs
 
+    cdef bint run_loop(self, Call call, Mode* mode) except -1:
+        if not call.labels or self.loop.name != "copy":
+            return self.loop.run_in_place(call, mode)
+        cdef CellWrites cells = plan_cell_copies(call, mode)
+        if cells is None or not self.loop.run_in_place(call, mode):
+            return False
+        cells.commit()
+        call.labels, call.commits = (), ((<object>cells).show,)
+        return True
+
     cdef int run(self, Call call, family, Mode* mode) except -1:
         cdef vector[char] shared
         cdef size_t i
         cdef PlannedUpdate planned = None
         if call.was_spread or call.irregular or call.has_arrays:
             return 0
-        # `copy_` writes labels too, which may yet be refused.
-        if self.loop is not None and not (call.labels and self.loop.name == "copy"):
-            if self.loop.run_in_place(call, mode):
-                call.is_vouched_for = True
-                return 0
+        if self.loop is not None and self.run_loop(call, mode):
+            call.is_vouched_for = True
+            return 0
         cdef bint any_shared = call.pending.size() > 1 and find_shared(call, True, shared)
         if self.foreach is not None and not any_shared and not call.labels and can_pack(call):
             is_few = call.pending.size() < MIN_LAZY_LEAVES and call.peeked.empty()

@@ -98,37 +98,45 @@ cdef inline bint gives_row_major(Leaf* leaf, Selection selection) noexcept:
 cdef bint suits_index_select(Leaf* leaf, Selection selection) except -1:
     if leaf.origin != FROM_TENSOR or UINT16 <= leaf.dtype <= UINT64:
         return False
-    cdef double size = <double>selection.row_numel * leaf.itemsize * selection.rows.size()
-    return selection.depth == selection.ndim == 1 and is_better_threaded(size)
+    return selection.depth == selection.ndim == 1
 
 
-cdef object index_select(tensor, Selection selection):
+cdef object rows_of(Selection selection):
     cdef char* data
     rows = new_tensor(INT64, 1, selection.shape, &data)
     memcpy(data, selection.rows.data(), selection.rows.size() * sizeof(int64_t))
-    return tensor.index_select(0, rows)
+    return rows
 
 
 cdef int gather(Call call, Selection selection, Mode* mode) except -1:
     cdef Leaf leaf
     cdef size_t i
     cdef list leaves = call.leaves[0]
-    cdef bint as_array = call.binding.data_tag == ARRAY
+    cdef bint as_array = call.binding.data_tag == ARRAY, is_plain
+    cdef Mode without_grad = Mode(False, mode.inference)
+    cdef double size
+    cdef int64_t length = -1  # of the leaves that `rows` is for
+    rows = None
     if selection is None or len(call.operands) > 1 or call.places[0].argument != 0:
         return 0
     for i in range(call.pending.size()):
         if not call.pending[i]:
             continue
         tensor = leaves[i]
-        if not (read_array(tensor, &leaf) if as_array else describe(tensor, &leaf, mode)):
+        is_plain = read_array(tensor, &leaf) if as_array else describe(tensor, &leaf, mode)
+        if not is_plain and (as_array or not describe(tensor, &leaf, &without_grad)):
             continue
         if not selection.fit(&leaf) or selection.ndim == 0:
             continue
         if not gives_row_major(&leaf, selection):
             continue
-        if suits_index_select(&leaf, selection):
-            call.settle(i, index_select(tensor, selection))
-        else:
+        size = <double>selection.row_numel * leaf.itemsize * selection.rows.size()
+        # torch's quickest gather, for its threads or for a gradient.
+        if (not is_plain or is_better_threaded(size)) and suits_index_select(&leaf, selection):
+            if leaf.shape[0] != length:
+                rows, length = rows_of(selection), leaf.shape[0]
+            call.settle(i, tensor.index_select(0, rows))
+        elif is_plain:
             call.settle(i, gather_leaf(&leaf, selection, as_array))
     if call.has_columns and not call.has_pending() and columns_have_rank(call, selection.depth):
         gather_columns(call, selection)

@@ -8,7 +8,7 @@ from libc.stdint cimport uint64_t
 from libcpp.algorithm cimport find, sort
 
 from treetensor_cy._walk.tags cimport ARRAY, TENSOR, tag_of
-from treetensor_cy._kernels.descriptor cimport FROM_NUMBER, FROM_PACK, FROM_TENSOR, Leaf
+from treetensor_cy._kernels.descriptor cimport FROM_NUMBER, FROM_PACK, FROM_TENSOR
 from treetensor_cy._kernels.leaf cimport describe, find_extent, locate
 from treetensor_cy._kernels.torch_state cimport Mode
 
@@ -32,21 +32,31 @@ cdef cppclass StartsBefore:
         return left.start < right.start
 
 
-cdef bint add_span(
-    Call call, obj, Py_ssize_t position, bint written, vector[Span]& spans
-) except -1:
+cdef bint add_span(Call call, obj, Py_ssize_t position, bint written) except -1:
     """False if `obj` has memory that cannot be located."""
     cdef Leaf leaf
     cdef int tag
     if not locate(obj, &leaf):
         tag = tag_of(call.structure.rules, obj)
         return tag != TENSOR and tag != ARRAY
-    if leaf.numel == 0 or leaf.origin == FROM_PACK or leaf.data == <char*>leaf.scratch:
-        return True
-    cdef size_t start, stop
-    find_extent(&leaf, &start, &stop)
-    spans.push_back(Span(start, stop, position, written))
+    add_extent(&leaf, position, written)
     return True
+
+
+cdef inline void add_extent(Leaf* leaf, Py_ssize_t position, bint written) noexcept:
+    cdef size_t start, stop
+    if leaf.numel > 0 and leaf.origin != FROM_PACK and leaf.data != <char*>leaf.scratch:
+        find_extent(leaf, &start, &stop)
+        spans.push_back(Span(start, stop, position, written))
+
+
+cdef bint are_apart(Leaf** leaves, size_t written, size_t count) noexcept:
+    """Whether none of the first few, which are written, overlaps another."""
+    cdef size_t i
+    spans.clear()
+    for i in range(count):
+        add_extent(leaves[i], i, i < written)
+    return none_overlap(spans)
 
 
 cdef bint none_overlap(vector[Span]& spans) noexcept:
@@ -69,13 +79,13 @@ cdef bint find_shared(Call call, bint same_place_is_safe, vector[char]& shared) 
     for k in range(len(call.leaves)):  # the written ones first
         for i in range(count):
             if call.pending[i]:
-                located &= add_span(call, (<list>call.leaves[k])[i], i, k == 0, spans)
+                located &= add_span(call, (<list>call.leaves[k])[i], i, k == 0)
     for value in call.values:
         if type(value) is list or type(value) is tuple:
             for item in value:
-                located &= add_span(call, item, -1, False, spans)
+                located &= add_span(call, item, -1, False)
         elif ARRAY <= tag_of(call.structure.rules, value) <= TENSOR:
-            located &= add_span(call, value, -1, False, spans)
+            located &= add_span(call, value, -1, False)
     if located and spans.size() <= MAX_UNSORTED_SPANS and none_overlap(spans):
         return False
     shared.assign(count, not located)

@@ -1,3 +1,4 @@
+from cpython.object cimport PyObject
 from libc.stdint cimport int64_t
 
 from treetensor_cy._walk.structure cimport StandIn
@@ -37,6 +38,11 @@ cdef int bump_version(tensor) except -1
 cdef DType default_float() except? UNKNOWN
 cdef int itemsize_of(DType dtype) noexcept
 cdef bint is_better_threaded(double size) except -1
+
+
+cdef inline void* as_argument(tensor) noexcept:
+    """The C++ tensor inside a plain tensor's Python object."""
+    return <char*><PyObject*>tensor + sizeof(PyObject)
 
 
 cdef inline bint same_shape(int64_t* left, int64_t* right, int ndim) noexcept nogil:

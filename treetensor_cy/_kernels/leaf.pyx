@@ -281,11 +281,6 @@ cdef bint read_number(obj, Leaf* leaf) except -1:
     return not overflow
 
 
-cdef inline void* as_argument(tensor) noexcept:
-    """The C++ tensor inside a plain tensor's Python object."""
-    return <char*><PyObject*>tensor + sizeof(PyObject)
-
-
 cdef object new_tensor(DType dtype, int ndim, int64_t* shape, char** data):
     return new_strided_tensor(dtype, ndim, shape, NULL, data)
 

@@ -28,6 +28,12 @@ cdef struct Stream:
     int64_t step  # in bytes: the itemsize, or 0 for one value that stands for all
 
 
+cdef struct Runs:
+    int64_t* ends  # in rows
+    int64_t count
+    int64_t width  # elements in a row
+
+
 cdef bint has_loops(DType dtype) noexcept
 cdef bint has_ufunc(Ufunc ufunc, DType dtype) noexcept
 cdef bint can_cast(DType source, DType target) noexcept
@@ -45,6 +51,9 @@ cdef bint extreme(
 ) noexcept
 cdef void lerp(
     char* out, char* start, char* end, double weight, int64_t count, DType dtype
+) noexcept
+cdef void combine_runs(
+    Ufunc ufunc, DType dtype, char* out, char* values, char* numbers, Runs runs
 ) noexcept
 cdef bint differ(char* left, char* right, int64_t count, DType dtype, int itemsize) noexcept
 cdef double total(char* values, int64_t count, DType dtype, bint of_squares) noexcept

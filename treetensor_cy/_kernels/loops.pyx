@@ -282,6 +282,42 @@ cdef void lerp(
         lerp_reals(<double*>out, <double*>start, <double*>end, weight, count)
 
 
+cdef fusing_void combine_runs_as(
+    Ufunc ufunc, Real* out, Real* values, Real* numbers, Runs runs
+) noexcept:
+    cdef int64_t run, start = 0, stop, i, k, last = runs.ends[runs.count - 1] * runs.width - LANES
+    cdef Real number
+    cdef Real lanes[LANES]
+    for run in range(runs.count):
+        number, stop = numbers[run], runs.ends[run] * runs.width
+        # Whole vectors, as long as the next runs will overwrite what is too much.
+        while start < stop and start <= last:
+            for k in range(LANES):
+                lanes[k] = combined(ufunc, values[start + k], number)
+            for k in range(LANES):
+                out[start + k] = lanes[k]
+            start += LANES
+        for i in range(start, stop):
+            out[i] = combined(ufunc, values[i], number)
+        start = stop
+
+
+cdef inline Real combined(Ufunc ufunc, Real left, Real right) noexcept:
+    if ufunc <= SUBTRACT:
+        return left + right if ufunc == ADD else left - right
+    return left * right if ufunc == MULTIPLY else left / right
+
+
+cdef void combine_runs(
+    Ufunc ufunc, DType dtype, char* out, char* values, char* numbers, Runs runs
+) noexcept:
+    """Floating arithmetic with a number for each run: too many short calls for numpy's loops."""
+    if dtype == FLOAT32:
+        combine_runs_as(ufunc, <float*>out, <float*>values, <float*>numbers, runs)
+    else:
+        combine_runs_as(ufunc, <double*>out, <double*>values, <double*>numbers, runs)
+
+
 cdef bint differ(char* left, char* right, int64_t count, DType dtype, int itemsize) noexcept:
     """As `!=` has it: NaN differs from itself, and the two zeros do not differ."""
     cdef char flags[1024]

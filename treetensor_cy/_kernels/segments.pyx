@@ -24,7 +24,7 @@ from treetensor_cy._kernels.leaf cimport (
     new_tensor,
     read_array,
 )
-from treetensor_cy._kernels.loops cimport Stream, Ufunc
+from treetensor_cy._kernels.loops cimport Runs, Ufunc
 from treetensor_cy._kernels.torch_state cimport Mode, read_mode
 
 
@@ -124,8 +124,6 @@ def combine_items(str name, values, per_item, offsets):
     """Floating arithmetic with one number for each item, which saves repeating those."""
     cdef Items items
     cdef Leaf numbers
-    cdef Stream inputs[2]
-    cdef int64_t i, start, size
     cdef char* out
     if name not in ARITHMETIC or not read_items(values, offsets, &items):
         return None
@@ -136,13 +134,9 @@ def combine_items(str name, values, per_item, offsets):
     if numbers.numel != items.count or not is_whole_buffer(&items):
         return None
     cdef Ufunc ufunc = ARITHMETIC[name]
-    result, size = new_rows(&items, &out), numbers.itemsize
-    for i in range(items.count):
-        start = items.offsets[i] * items.row_size
-        inputs[0] = Stream(items.values.data + start, size)
-        inputs[1] = Stream(numbers.data + i * size, 0)
-        count = (items.offsets[i + 1] - items.offsets[i]) * (items.row_size // size)
-        loops.run_ufunc(ufunc, numbers.dtype, inputs, Stream(out + start, size), count)
+    cdef Runs runs = Runs(items.offsets + 1, items.count, items.row_size // numbers.itemsize)
+    result = new_rows(&items, &out)
+    loops.combine_runs(ufunc, numbers.dtype, out, items.values.data, numbers.data, runs)
     return result
 
 

@@ -34,3 +34,4 @@ cdef struct Symbols:
 
 cdef int find_symbols(Symbols* symbols) except -1
 cdef bint has_default_dispatch_keys() except -1
+cdef void* address_of(str name) except? NULL

@@ -29,6 +29,7 @@ import torch
 cdef int64_t MAX_SUMMED_NUMEL = 8192
 
 cdef object vector_norm = torch.linalg.vector_norm, torch_sum = torch.sum
+cdef object flatten_all = torch._C._nn.flatten_dense_tensors
 
 
 @cython.final
@@ -50,7 +51,9 @@ cdef class JoinSmall(Kernel):
             dtype = common_dtype(call, mode, &count)
         if dtype == FLOAT32 or dtype == FLOAT64:
             call.answer = reduce_floats(self.name, call, dtype, count, mode)
-        elif call.pending.size() > <size_t>(3 if self.pairs else 1):
+        elif self.name is not None and len(call.values) == 1 and mode.grad:
+            call.answer = reduce_with_gradient(self.name, call, mode)
+        if call.answer is None and call.pending.size() > <size_t>(3 if self.pairs else 1):
             call.joined = join_small(call, mode, self.pairs)
         return 0
 
@@ -107,6 +110,17 @@ cdef DType common_dtype(Call call, Mode* mode, int64_t* count) except? UNKNOWN:
             dtype = leaf.dtype
             count[0] += leaf.numel
     return dtype
+
+
+cdef object reduce_with_gradient(str name, Call call, Mode* mode):
+    """Of a few small floating leaves, by way of their concatenation; else None."""
+    cdef Mode without_grad = Mode(False, mode.inference)
+    cdef int64_t count = 0
+    cdef DType dtype = common_dtype(call, &without_grad, &count)
+    if dtype not in (FLOAT32, FLOAT64) or count > MAX_SUMMED_NUMEL or not call.peeked.empty():
+        return None
+    joined = flatten_all([call.results[i] for i in call.pending_positions()])
+    return vector_norm(joined) if name == "norm" else getattr(joined, name)()
 
 
 cdef object reduce_floats(str name, Call call, DType dtype, int64_t count, Mode* mode):

@@ -1,6 +1,8 @@
 """`tree[index] = value` as checked copies, planned first and committed later."""
 
 cimport cython
+from cpython.dict cimport PyDict_GetItemWithError, PyDict_Next
+from cpython.object cimport PyObject
 from libc.stdint cimport int64_t
 from libcpp.vector cimport vector
 
@@ -14,13 +16,14 @@ from treetensor_cy._kernels.copying cimport (
     read_all,
 )
 from treetensor_cy._kernels.descriptor cimport (
+    BFLOAT16,
     BOOL,
     FLOAT16,
     FROM_NUMBER,
     FROM_TENSOR,
 )
 from treetensor_cy._kernels.foreach cimport copy_all
-from treetensor_cy._kernels.hazards cimport find_shared
+from treetensor_cy._kernels.hazards cimport are_apart, find_shared
 from treetensor_cy._kernels.kernel cimport Kernel
 from treetensor_cy._kernels.leaf cimport (
     bump_version,
@@ -31,11 +34,16 @@ from treetensor_cy._kernels.leaf cimport (
     is_plain_type,
     locate,
     same_shape,
+    torch_dtype_of,
 )
 from treetensor_cy._kernels.selection cimport Selection, select_rows
 from treetensor_cy._kernels.torch_state cimport Mode
 from treetensor_cy._walk.call cimport Call, Planned, bind_call
-from treetensor_cy._walk.tags cimport Rules
+from treetensor_cy._walk.lists cimport push, roomy_list
+from treetensor_cy._walk.node cimport open_node, pack_of
+from treetensor_cy._walk.tags cimport DICT, TREE, Rules, tag_of
+
+import torch
 
 from treetensor_cy._walk import containers
 
@@ -55,6 +63,9 @@ cdef struct Copy:
 # Most plans live for one call, so each hands its memory on to the next.
 cdef vector[Copy] spare_copies
 cdef size_t MAX_SPARE_COPIES = 256
+
+cdef enum:
+    MAX_UNBOUND_LEAVES = 16
 
 
 cdef bint loses_nothing(Leaf* source, DType target) noexcept:
@@ -88,6 +99,10 @@ cdef bint can_copy(Copy* copy, Selection selection) except -1:
     copy.has_dense_rows = selection.has_dense_rows
     cdef double size = <double>selection.rows.size() * copy.row_numel * target.itemsize
     return not is_better_threaded(size / 2)  # torch's indexed writes are slower than its copies
+
+
+cdef inline bint is_half(Leaf* leaf) noexcept:
+    return leaf.origin == FROM_TENSOR and (leaf.dtype == FLOAT16 or leaf.dtype == BFLOAT16)
 
 
 cdef inline void cast_or_copy(
@@ -138,6 +153,7 @@ cdef class RowCopies(Planned):
     cdef vector[Copy] copies
     cdef size_t count
     cdef list targets
+    cdef list rounded  # keeps alive the tensors that were made of numbers
     cdef CellWrites cells
 
     def __cinit__(self):
@@ -146,6 +162,36 @@ cdef class RowCopies(Planned):
     def __dealloc__(self):
         if spare_copies.size() < self.copies.size() <= MAX_SPARE_COPIES:
             self.copies.swap(spare_copies)
+
+    cdef int start(self, Selection selection, list targets) except -1:
+        self.selection, self.targets = selection, targets
+        # Sized once: a number's Leaf points into itself.
+        if self.copies.size() < <size_t>len(targets):
+            self.copies.resize(len(targets))
+        return 0
+
+    cdef bint add(self, size_t position, source, Mode* mode) except -1:
+        """False, and nothing is added, unless this leaf's write is a copy that cannot fail."""
+        cdef Copy* copy = &self.copies[self.count]
+        cdef int depth = self.selection.depth
+        target = self.targets[position]
+        if not describe_data(target, &copy.target, mode) or not can_write(target, &copy.target):
+            return False
+        if not describe_data(source, &copy.source, mode) or copy.target.ndim < depth:
+            return False
+        # The selection holds its rows for one length at a time.
+        if self.count and not same_shape(copy.target.shape, self.selection.lengths, depth):
+            return False
+        if copy.source.origin == FROM_NUMBER and is_half(&copy.target) and abs(source) <= 65504:
+            dtype = torch_dtype_of(copy.target.dtype)  # which we have no loop for
+            source = torch.scalar_tensor(source, dtype=dtype, device="cpu")
+            self.rounded = [source, self.rounded]
+            describe(source, &copy.source, mode)
+        if not self.selection.fit(&copy.target) or not can_copy(copy, self.selection):
+            return False
+        copy.position = position
+        self.count += 1
+        return True
 
     cdef int commit(self) except -1:
         cdef size_t i
@@ -163,31 +209,64 @@ cdef RowCopies plan_copies(Call call, index, value, Mode* mode):
     cdef RowCopies plan = RowCopies.__new__(RowCopies)
     cdef vector[char] shared
     cdef size_t i
-    cdef Copy* copy
     cdef Selection selection = select_rows(index, mode, True)
     if selection is None:
         return None
-    plan.selection, plan.targets = selection, call.leaves[0]
+    plan.start(selection, call.leaves[0])
     cdef bint any_shared = find_shared(call, False, shared)
-    # Sized once: a number's Leaf points into itself.
-    if plan.copies.size() < call.pending.size():
-        plan.copies.resize(call.pending.size())
     for i in range(call.pending.size()):
-        copy, target = &plan.copies[plan.count], plan.targets[i]
-        if not call.pending[i] or (any_shared and shared[i]):
-            continue
-        if not describe_data(target, &copy.target, mode) or not can_write(target, &copy.target):
-            continue
-        source = value if len(call.leaves) == 1 else (<list>call.leaves[1])[i]
-        if not describe_data(source, &copy.source, mode) or copy.target.ndim < selection.depth:
-            continue
-        # The selection holds its rows for one length at a time.
-        if plan.count and not same_shape(copy.target.shape, selection.lengths, selection.depth):
-            continue
-        if selection.fit(&copy.target) and can_copy(copy, selection):
-            copy.position, call.pending[i] = i, 0
-            plan.count += 1
+        if call.pending[i] and not (any_shared and shared[i]):
+            source = value if len(call.leaves) == 1 else (<list>call.leaves[1])[i]
+            call.pending[i] = not plan.add(i, source, mode)
     return plan if plan.count else None
+
+
+cdef bint pair_up(tree, value, int data_tag, list targets, list sources, int depth) except -1:
+    """Whether these are few open nodes and data leaves, with the same keys on both sides."""
+    cdef PyObject* key
+    cdef PyObject* child
+    cdef PyObject* found
+    cdef Py_ssize_t cursor = 0
+    cdef int tag = tag_of(RULES, value)
+    if tag_of(RULES, tree) != TREE or depth > MAX_UNBOUND_LEAVES:
+        return False
+    if tag != DICT and (tag != TREE or pack_of(value) is not None):
+        return False
+    cdef dict children = open_node(tree), given = open_node(value) if tag == TREE else value
+    if len(children) != len(given) or len(targets) + len(children) > MAX_UNBOUND_LEAVES:
+        return False
+    while PyDict_Next(children, &cursor, &key, &child):
+        target = <object>child
+        found = PyDict_GetItemWithError(given, <object>key)
+        if found == NULL:
+            return False
+        source = <object>found
+        if tag_of(RULES, target) == data_tag:
+            push(targets, <PyObject*>target)
+            push(sources, <PyObject*>source)
+        elif not pair_up(target, source, data_tag, targets, sources, depth + 1):
+            return False
+    return len(targets) <= MAX_UNBOUND_LEAVES
+
+
+cdef bint write_unbound(tree, index, value, int data_tag, Mode* mode) except -1:
+    """The whole write, if it is a few plain copies: binding would take longer. Else nothing."""
+    cdef list targets = roomy_list(MAX_UNBOUND_LEAVES), sources = roomy_list(MAX_UNBOUND_LEAVES)
+    cdef Leaf* memory[2 * MAX_UNBOUND_LEAVES]
+    cdef size_t i
+    if not pair_up(tree, value, data_tag, targets, sources, 0):
+        return False
+    cdef size_t count = len(targets)
+    cdef RowCopies plan = RowCopies.__new__(RowCopies)
+    plan.start(select_rows(index, mode, True), targets)
+    for i in range(count):
+        if not plan.add(i, sources[i], mode):
+            return False
+        memory[i], memory[count + i] = &plan.copies[i].target, &plan.copies[i].source
+    if not are_apart(memory, count, 2 * count):
+        return False
+    plan.commit()
+    return True
 
 
 cdef bint torch_cannot_fail(Call call, index, value, Mode* mode) except -1:
@@ -238,6 +317,16 @@ cdef bint copy_into_views(Call call, index, Mode* mode) except -1:
 
 @cython.final
 cdef class RowWrite(Kernel):
+    cdef int data_tag
+
+    def __init__(self, int data_tag):
+        self.has_shortcut, self.data_tag = True, data_tag
+
+    cdef object shortcut(self, target, family, tuple args, dict kwargs, Mode* mode):
+        if kwargs or len(args) != 3 or type(args[1]) is not int:
+            return None
+        return True if write_unbound(args[0], args[1], args[2], self.data_tag, mode) else None
+
     cdef int run(self, Call call, family, Mode* mode) except -1:
         cdef size_t i
         cdef bint has_rows = len(call.operands) == 2

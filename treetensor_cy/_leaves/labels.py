@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._kernels import cells, links
+from .._kernels import cells, columns, links
 from .._table.indexing import INDEXING, dims_used_by
 from .._table.moves import Joins, padded, widened
 from .._table.operation import Action
@@ -236,6 +236,9 @@ class ColumnKind(Label):
             raise Misaligned
 
     def follow(self, leaf: Column, change: RowChange) -> Any:
+        copies = self._beside_new_rows(leaf, change)
+        if copies is not None:
+            return copies
         if self.stays(leaf, change) and (change.witnesses(leaf._shape) or not change.rule.moves):
             change.check_results(leaf._shape, None)
             return self._beside_results(leaf, change)
@@ -244,17 +247,26 @@ class ColumnKind(Label):
         some, every = change.aliasing()
         covers_more = every and bool(outputs) and change.shows_less(leaf._shape, outputs[0].size)
         are_viewed_rows = all(slots.ndim == 0 for slots in outputs) and change.gives_views()
-        columns = [
+        moved = [
             cells.view_cell(leaf, int(slots))
             if are_viewed_rows
             else leaf._at(slots, every, covers_more)
             for slots in outputs
         ]
-        for column in columns if some and not every else ():
+        for column in moved if some and not every else ():
             if isinstance(column, Column):
                 column._store.source = leaf._store
+        return PerOutput(moved) if change.call.op.declaration.action == Action.SPLIT else moved[0]
+
+    def _beside_new_rows(self, column: Column, change: RowChange) -> Any:
+        """The commonest case, found sooner: the rows stay, in new tensors. Else None."""
+        call, rule = change.call, change.rule
+        positions = None if call.is_traced or rule.moves else columns.unlike_positions(call, column)
+        if not positions or not all(rule.keeps(1, change.site(k)) for k in positions):
+            return None
+        first = call.results[positions[0]]
         return (
-            PerOutput(columns) if change.call.op.declaration.action == Action.SPLIT else columns[0]
+            PerOutput(column.copy() for _ in first) if isinstance(first, tuple) else column.copy()
         )
 
     def _beside_results(self, column: Column, change: RowChange) -> Any:

@@ -144,11 +144,17 @@ def get_item(tree, key):
     return tree._at_path(key) if found == NULL else <object>found
 
 
+cdef inline bint takes_as_it_is(cls, value) except -1:
+    return type(value) is cls._ready and not cls._is_declared
+
+
 cdef int set_item(tree, key, PyObject* value) except -1:
     if value == NULL:
         type(tree).__delitem__(tree, key)
     elif means_rows(key):
         run(tree, "_write", (tree, key, <object>value))
+    elif type(key) is str and takes_as_it_is(type(tree), <object>value):
+        open_node(tree)[key] = <object>value
     else:
         type(tree).__setitem__(tree, key, <object>value)
     return 0

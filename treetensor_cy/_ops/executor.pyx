@@ -139,10 +139,10 @@ cdef class Executor:
         if kwargs and self.own_keywords and not self.own_keywords.isdisjoint(kwargs):
             options = {key: kwargs[key] for key in kwargs if key in self.own_keywords}
             kwargs = {key: kwargs[key] for key in kwargs if key not in self.own_keywords}
-        elif is_fast and self.kernel.has_shortcut and any_packed(args):
+        elif is_fast and self.kernel.has_shortcut:
             result = self.kernel.shortcut(target, self.family, args, kwargs, &mode)
             if result is not None:
-                return result
+                return None if self.returns_nothing else result
         if self.writes and args and tag_of(RULES, args[0]) == TREE:
             open_node(args[0])
 
@@ -259,13 +259,6 @@ cdef bint any_per_batch(Call call) except -1:
     for position in call.labels:
         if isinstance(call.results[position], per_batch_type):
             return True
-    return False
-
-
-cdef inline bint any_packed(tuple args) except -1:
-    for value in args:
-        if tag_of(RULES, value) == TREE:
-            return pack_of(value) is not None
     return False
 
 

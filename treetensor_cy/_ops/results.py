@@ -20,9 +20,10 @@ def assemble(call: Call, several: bool = False) -> Any:
 
     `several` says that even an empty result is a tuple of outputs.
     """
-    trees = None if call.labels else call.build_each(call.op.library.tree)
+    is_even = not call.labels or all(type(call.results[i]) is PerOutput for i in call.labels)
+    trees = call.build_each(call.op.library.tree) if is_even else None
     if trees:
-        return _like_outputs(call.results[0], trees)
+        return _like_outputs(next((x for x in call.results if type(x) is not PerOutput), ()), trees)
     return _combine(call, call.results, set(call.labels), several)
 
 

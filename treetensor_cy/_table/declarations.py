@@ -13,9 +13,11 @@ from typing import Any
 
 import torch
 
-from .._kernels import elementwise, gather, rows, totals, views, writes
+from .._kernels import arrays, elementwise, gather, rows, totals, views, writes
+from .._kernels.aten import Operator
 from .._kernels.direct import LOOPS, Loop
 from .._kernels.foreach import Foreach
+from .._walk.containers import ARRAY, TENSOR
 from .._walk.walk import constant_when_compiled
 from . import moves, variants
 from .indexing import INDEXING
@@ -87,7 +89,8 @@ def declare_elementwise(
 
     for name in names.split():
         loop = Loop(name) if name in LOOPS else None
-        declare(name, rule, kernel=elementwise.Elementwise(torchs(name), loop) if packs else None)
+        kernel = elementwise.Elementwise(torchs(name), loop, Operator(name))
+        declare(name, rule, kernel=kernel if packs else None)
         update = elementwise.Update(torchs(name + "_"), loop, packs)
         declare(name + "_", rule, Action.UPDATE, kernel=update, can_rehearse=True)
 
@@ -158,10 +161,11 @@ declare(
     with_numpy("where"),
     ELEMENTWISE,
     Action.CHOOSE,
-    kernel=elementwise.Elementwise(loop=Loop("where")),
+    kernel=elementwise.Elementwise(loop=Loop("where"), aten=Operator("where")),
     choose=variants.nonzero_if_alone,
 )
-declare(each("np/", "ufunc clip round around nan_to_num isclose fix sinc angle"), ELEMENTWISE)
+declare(each("np/", "clip round around nan_to_num isclose fix sinc angle"), ELEMENTWISE)
+declare("np/ufunc", ELEMENTWISE, kernel=arrays.Arithmetic())
 
 # ---- The same rows in another form
 
@@ -337,7 +341,8 @@ def _flipped(site: Site) -> Any:
 
 
 declare(with_numpy("__getitem__"), INDEXING, Action.INDEX, kernel=gather.Index())
-declare("__setitem__ np/__setitem__", INDEXING, Action.ASSIGN, kernel=writes.RowWrite())
+declare("__setitem__", INDEXING, Action.ASSIGN, kernel=writes.RowWrite(TENSOR))
+declare("np/__setitem__", INDEXING, Action.ASSIGN, kernel=writes.RowWrite(ARRAY))
 declare("select select_copy narrow narrow_copy unflatten unfold unfold_copy", MoveAlong(1))
 declare("index_select", MoveAlong(1), kernel=gather.IndexSelect())
 declare("repeat_interleave", MoveAlong(2), kernel=gather.RepeatInterleave())
@@ -467,10 +472,11 @@ declare(
     action=Action.CREATE,
 )
 
-# torch hands an operator over under its special name.
+# torch hands an operator over under its special name. No kernel knows the reflected order.
 for _dunder, _, _name, _is_reflected in all_operators():
-    TABLE[_dunder] = Declaration() if _is_reflected and _name == "matmul" else TABLE[_name]
-TABLE["__rdiv__"] = TABLE["div"]
+    _reflected = Declaration(rows=MIXES if _name == "matmul" else ELEMENTWISE)
+    TABLE[_dunder] = _reflected if _is_reflected else TABLE[_name]
+TABLE["__rdiv__"] = TABLE["__rtruediv__"]
 
 
 @constant_when_compiled

@@ -10,6 +10,15 @@ import torch
 from .._walk import walk
 from .operation import Args, Kwargs
 
+_PLACE_OF_INPLACE = {
+    "elu": 2,
+    "celu": 2,
+    "leaky_relu": 2,
+    "hardtanh": 3,
+    "_threshold": 3,
+    "rrelu": 4,
+}
+
 
 def _dim(name: str, args: Args, kwargs: Kwargs) -> Any:
     at = 2 if name == "norm" else 1
@@ -49,8 +58,8 @@ def in_place_if_asked(name: str, args: Args, kwargs: Kwargs) -> str | None:
     """For an activation or a dropout, whose last parameter is `inplace`."""
     if len(args) == 1:
         return f"{name}:inplace" if kwargs.get("inplace") else None
-    is_last = len(args) > (3 if "dropout" in name or name == "rrelu" else 1) and args[-1] is True
-    is_last = is_last and (name != "rrelu" or len(args) > 4)
+    at = 3 if "dropout" in name else _PLACE_OF_INPLACE.get(name, 1)
+    is_last = len(args) > at and args[-1] is True
     return f"{name}:inplace" if kwargs.get("inplace") or is_last else None
 
 

@@ -283,11 +283,15 @@ cdef class Call:
         for value in self.values:
             push(values, <PyObject*>value)
         self.open_pending()
+        cdef list alone = self.leaves[0] if len(values) == 1 and self.places[0].item < 0 else None
         try:
             for step in range(count):
                 i = step if only is None else only[step]
                 if self.pending.at(i):
-                    self.fill(values, self.leaves, i)
+                    if alone is None:
+                        self.fill(values, self.leaves, i)
+                    else:
+                        replace(values, 0, PyList_GET_ITEM(alone, i))
                     result = self.invoke(target, values)
                     self.results_are_data &= tag_of(TREE_RULES, result) == self.binding.data_tag
                     self.settle(i, result)
@@ -351,7 +355,7 @@ cdef class Call:
         return split_values(values, self.keywords)
 
     def build_each(self, family):
-        """One tree per output, if each result is a tuple of as many tensors; else None."""
+        """One tree per output, if all results are tuples of as many tensors or Columns."""
         cdef list leaves = list(self.results), trees = []
         cdef Py_ssize_t i, k
         for result in self.results:
@@ -360,7 +364,7 @@ cdef class Call:
         for k in range(len(self.results[0]) if leaves else 0):
             for i in range(len(leaves)):
                 leaf = self.results[i][k]
-                if tag_of(TREE_RULES, leaf) != self.binding.data_tag:
+                if tag_of(TREE_RULES, leaf) not in (self.binding.data_tag, COLUMN):
                     return None
                 replace(leaves, i, <PyObject*>leaf)
             trees.append(self.structure.build(leaves, family))

@@ -409,7 +409,30 @@ def flatten(obj, Rules rules not None=containers.TREE_RULES):
     return structure.read(obj, rules, None), structure
 
 
+cdef bint add_plain_leaves(node, list leaves, int depth) except -1:
+    """For tree nodes over leaves of types that were met lately, which need no `Structure`."""
+    cdef Py_ssize_t cursor = 0
+    cdef PyObject* child
+    cdef dict children = open_node(node)
+    cdef int tag
+    while PyDict_Next(children, &cursor, NULL, &child):
+        tag = known_tag(TREE_RULES, child)
+        if tag < TREE:
+            push(leaves, child)
+        elif tag > TREE or depth + 1 >= MAX_DEPTH:
+            return False
+        else:
+            value = <object>child
+            if not add_plain_leaves(value, leaves, depth + 1):
+                return False
+    return True
+
+
 def leaves_of(obj):
+    cdef list leaves = roomy_list(16)
+    TREE_RULES.refresh()
+    if known_tag(TREE_RULES, <PyObject*>obj) == TREE and add_plain_leaves(obj, leaves, 0):
+        return leaves
     return new_structure().read(obj, TREE_RULES, None)
 
 

@@ -1,0 +1,5 @@
+from .kernel import Kernel
+
+UFUNCS: dict[int, int]
+
+class Arithmetic(Kernel): ...

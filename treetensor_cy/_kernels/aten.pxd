@@ -1,0 +1,14 @@
+from treetensor_cy._kernels.torch_state cimport Mode
+from treetensor_cy._walk.call cimport Call
+
+
+cdef class Operator:
+    cdef str name
+    cdef void* function
+    cdef int arity  # 0 if torch has no such function, and -1 before it was looked for
+    cdef bint takes_alpha, takes_number
+
+    cdef int find(self) except -1
+    cdef object call(self, list tensors)
+    cdef bint read_operands(self, Call call, size_t position, list operands, list made) except -1
+    cdef int run(self, Call call, Mode* mode) except -1

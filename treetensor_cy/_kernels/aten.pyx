@@ -1,0 +1,181 @@
+"""torch's C++ operators, called without their Python bindings.
+
+They take the small CPU leaves that no direct loop takes, above all those that record gradients.
+It is the call that the binding would make, so results, graphs and errors are torch's own.
+"""
+
+cimport cython
+from libc.stdint cimport int64_t
+
+from treetensor_cy._kernels cimport loops
+from treetensor_cy._kernels.descriptor cimport (
+    BOOL,
+    FLOAT32,
+    FLOAT64,
+    FROM_NUMBER,
+    MAX_DIMS,
+    Leaf,
+)
+from treetensor_cy._kernels.geometry cimport Geometry, start_from, unsqueeze
+from treetensor_cy._kernels.leaf cimport (
+    as_argument,
+    can_make_views,
+    describe,
+    is_plain_type,
+    new_tensor,
+    new_view,
+    read_number,
+)
+from treetensor_cy._kernels.symbols cimport Returned, address_of
+from treetensor_cy._kernels.torch_state cimport torch_access
+from treetensor_cy._walk.lists cimport replace
+
+import torch
+
+from treetensor_cy._kernels.torch_state import plain_torch
+from treetensor_cy._walk import errors
+
+
+cdef extern from *:
+    """
+    #include <exception>
+    alignas(16) static int64_t scalar_one[4] = {1, 1, 1, 0};
+    static void* translate = nullptr;
+    static void raise_as_torch() {
+        ((void (*)(const std::exception_ptr&))translate)(std::current_exception());
+    }
+    """
+    int64_t scalar_one[4]  # a c10::Scalar: the tag of integers, and the value in a later word
+    void* translate
+    void raise_as_torch()
+
+# A function with fewer parameters ignores the others.
+ctypedef Returned (*Function)(void*, void*, void*) except +raise_as_torch
+
+translate = address_of(
+    "_ZN5torch29translate_exception_to_pythonERKNSt15__exception_ptr13exception_ptrE"
+)
+
+# A larger leaf is worth the binding, which lets other threads run meanwhile.
+cdef int64_t MAX_NUMEL = 32768
+
+# The overload, how many tensors it takes, and its mangled parameters after the first.
+cdef tuple SIGNATURES = (("", 1, ""), ("", 2, "S4_"), ("_Tensor", 2, "S4_"))
+cdef dict OWN_SIGNATURES = {
+    "add": ("_Tensor", 2, "S4_RKN3c106ScalarE"),
+    "sub": ("_Tensor", 2, "S4_RKN3c106ScalarE"),
+    "where": ("_self", 3, "S4_S4_"),
+    "clone": ("", 1, "St8optionalIN3c1012MemoryFormatEE"),  # zero leaves it out
+}
+
+
+@cython.final
+cdef class Operator:
+    """For a name whose result is one tensor: a mangled name does not spell that out."""
+
+    def __init__(self, str name):
+        self.name, self.arity = name, -1
+        self.takes_alpha = name in ("add", "sub")
+        self.takes_number = name in ("add", "sub", "mul", "div")
+
+    cdef int find(self) except -1:
+        self.arity = 0
+        if translate == NULL or not can_make_views():
+            return 0
+        own = OWN_SIGNATURES.get(self.name)
+        for signature in SIGNATURES if own is None else (own,):
+            overload, arity, parameters = signature
+            name = self.name + overload
+            mangled = f"_ZN2at4_ops{len(name)}{name}4callERKNS_6TensorE{parameters}"
+            self.function = address_of(mangled)
+            if self.function != NULL:
+                break
+        if self.function != NULL and self.takes_alpha:
+            with plain_torch():
+                one = torch.ones(1, device="cpu")
+                if self.call([one, one]).item() != getattr(one, self.name)(one).item():
+                    return 0
+        self.arity = 0 if self.function == NULL else arity
+        return 0
+
+    cdef object call(self, list tensors):
+        cdef void* arguments[3]
+        cdef Py_ssize_t k
+        arguments[1], arguments[2] = NULL, <void*>scalar_one if self.takes_alpha else NULL
+        for k in range(len(tensors)):
+            arguments[k] = as_argument(tensors[k])
+        cdef Returned made = (<Function>self.function)(arguments[0], arguments[1], arguments[2])
+        return torch_access().symbols.wrap(&made)
+
+    cdef bint read_operands(self, Call call, size_t position, list operands, list made) except -1:
+        """Makes tensors of the `operands`. `made` has those that the last leaf needed."""
+        cdef Mode without_grad = Mode(False, False)
+        cdef Leaf leaves[3]
+        cdef Leaf earlier
+        cdef int k, ndim = 0
+        call.fill(operands, call.leaves, position)
+        for k in range(self.arity):
+            value = operands[k]
+            if is_plain_type(value):
+                if not describe(value, &leaves[k], &without_grad) or leaves[k].numel > MAX_NUMEL:
+                    return False
+                ndim = max(ndim, leaves[k].ndim)
+                continue
+            # For one leaf, torch too would first make the number a tensor of the leaf's dtype.
+            if k != 1 or not self.takes_number or leaves[0].dtype not in (FLOAT32, FLOAT64):
+                return False
+            if not read_number(value, &leaves[1]) or leaves[1].origin != FROM_NUMBER:
+                return False
+            if leaves[1].dtype == BOOL or call.leading:
+                return False
+            if not describe(made[1], &earlier, &without_grad) or earlier.dtype != leaves[0].dtype:
+                made[1] = scalar_like(&leaves[0], &leaves[1])
+            replace(operands, 1, <void*>made[1])
+        for k in call.leading:
+            if leaves[k].ndim == ndim:
+                continue
+            if operands[k] is not call.values[k] or operands[k].requires_grad or ndim > MAX_DIMS:
+                return False
+            if not describe(made[k], &earlier, &without_grad) or earlier.ndim != ndim:
+                made[k] = padded(operands[k], &leaves[k], ndim)
+            replace(operands, k, <void*>made[k])
+        return self.arity < 3 or leaves[0].dtype == BOOL  # the binding would warn
+
+    cdef int run(self, Call call, Mode* mode) except -1:
+        cdef size_t i = 0
+        if self.arity < 0:
+            self.find()
+        cdef bint is_activation = call.keywords == ("inplace",) and self.arity == 1
+        if len(call.values) - is_activation != self.arity or (call.keywords and not is_activation):
+            return 0
+        for i in range(call.places.size()):
+            if call.places[i].item >= 0 or call.places[i].argument >= self.arity:
+                return 0
+        cdef list made = [None] * self.arity
+        try:
+            for i in range(call.pending.size()):
+                if not call.pending[i]:
+                    continue
+                operands = call.values[: self.arity]
+                if call.unusual[i] or not self.read_operands(call, i, operands, made):
+                    break  # so that the first leaf to fail is still the one that is named
+                call.settle(i, self.call(operands))
+        except Exception as error:
+            errors.add_path(error, call.structure.path(i))
+            raise
+        return 0
+
+
+cdef object scalar_like(Leaf* leaf, Leaf* number):
+    cdef char* data
+    tensor = new_tensor(leaf.dtype, 0, NULL, &data)
+    loops.cast(data, leaf.dtype, number.data, number.dtype, 1)
+    return tensor
+
+
+cdef object padded(tensor, Leaf* leaf, int ndim):
+    cdef Geometry view
+    start_from(&view, leaf)
+    while view.ndim < ndim:
+        unsqueeze(&view, view.ndim)
+    return new_view(tensor, &view)
