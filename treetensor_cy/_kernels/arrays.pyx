@@ -1,11 +1,12 @@
 """Arithmetic on numpy trees: numpy's own loops, without its dispatch for each leaf."""
 
 cimport cython
+cimport numpy as cnp
 
 from treetensor_cy._kernels cimport loops
 from treetensor_cy._kernels.descriptor cimport BOOL, FLOAT32, FROM_NUMBER, Leaf
 from treetensor_cy._kernels.kernel cimport Kernel
-from treetensor_cy._kernels.leaf cimport new_array, read_array, read_number, same_shape
+from treetensor_cy._kernels.leaf cimport read_array, read_number, same_shape
 from treetensor_cy._kernels.loops cimport Stream, Ufunc
 from treetensor_cy._kernels.torch_state cimport Mode
 from treetensor_cy._walk.call cimport Call
@@ -21,6 +22,7 @@ cdef extern from "<fenv.h>":
     int feclearexcept(int)
 
 
+cnp.import_array()
 cdef int TROUBLE = FE_DIVBYZERO | FE_INVALID | FE_OVERFLOW | FE_UNDERFLOW
 # A larger leaf is worth numpy's call, which lets other threads run meanwhile.
 cdef Py_ssize_t MAX_NUMEL = 4096
@@ -41,7 +43,7 @@ cdef dict ufuncs = UFUNCS
 
 @cython.final
 cdef class Arithmetic(Kernel):
-    """For a row-major array, with another of its shape and dtype, or floats with a number."""
+    """For a contiguous array, with another just like it, or floats with a number."""
 
     cdef int run(self, Call call, family, Mode* mode) except -1:
         cdef size_t i
@@ -65,8 +67,11 @@ cdef object compute(Ufunc ufunc, list operands):
     cdef Leaf first, second
     cdef Stream inputs[2]
     cdef double number
-    cdef char* out
-    if not read_array(operands[0], &first) or not first.dense or first.ndim == 0:
+    if not read_array(operands[0], &first) or first.ndim == 0:
+        return None
+    cdef cnp.ndarray array = operands[0]
+    cdef int order = cnp.NPY_ARRAY_C_CONTIGUOUS if first.dense else cnp.NPY_ARRAY_F_CONTIGUOUS
+    if not cnp.PyArray_CHKFLAGS(array, order):
         return None
     if first.numel > MAX_NUMEL or first.dtype == BOOL or not loops.has_ufunc(ufunc, first.dtype):
         return None
@@ -76,7 +81,9 @@ cdef object compute(Ufunc ufunc, list operands):
     if len(operands) == 1:
         pass
     elif read_array(operands[1], &second):
-        if second.dtype != first.dtype or second.ndim != first.ndim or not second.dense:
+        if second.dtype != first.dtype or second.ndim != first.ndim:
+            return None
+        if not cnp.PyArray_CHKFLAGS(operands[1], order):
             return None
         if not same_shape(first.shape, second.shape, first.ndim):
             return None
@@ -86,7 +93,8 @@ cdef object compute(Ufunc ufunc, list operands):
         inputs[1] = Stream(<char*>&number, 0)
     else:
         return None
-    result = new_array(first.dtype, first.ndim, first.shape, &out)
+    result = cnp.PyArray_EMPTY(first.ndim, array.shape, cnp.PyArray_TYPE(array), not first.dense)
+    cdef char* out = cnp.PyArray_BYTES(result)
     loops.run_ufunc(ufunc, first.dtype, inputs, Stream(out, first.itemsize), first.numel)
     return None if fetestexcept(TROUBLE) else result  # numpy warns or raises, as it was told to
 

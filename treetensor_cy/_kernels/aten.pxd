@@ -8,6 +8,7 @@ cdef class Operator:
     cdef int arity  # 0 if torch has no such function, and -1 before it was looked for
     cdef bint takes_alpha, takes_number
 
+    cdef bint exists(self) except -1
     cdef int find(self) except -1
     cdef object call(self, list tensors)
     cdef bint read_operands(self, Call call, size_t position, list operands, list made) except -1

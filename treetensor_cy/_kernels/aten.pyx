@@ -65,6 +65,7 @@ cdef dict OWN_SIGNATURES = {
     "add": ("_Tensor", 2, "S4_RKN3c106ScalarE"),
     "sub": ("_Tensor", 2, "S4_RKN3c106ScalarE"),
     "where": ("_self", 3, "S4_S4_"),
+    "index_select": ("", 3, "lS4_"),  # only along dimension 0, which `call` takes as None
     "clone": ("", 1, "St8optionalIN3c1012MemoryFormatEE"),  # zero leaves it out
 }
 
@@ -77,6 +78,11 @@ cdef class Operator:
         self.name, self.arity = name, -1
         self.takes_alpha = name in ("add", "sub")
         self.takes_number = name in ("add", "sub", "mul", "div")
+
+    cdef bint exists(self) except -1:
+        if self.arity < 0:
+            self.find()
+        return self.arity > 0
 
     cdef int find(self) except -1:
         self.arity = 0
@@ -103,7 +109,7 @@ cdef class Operator:
         cdef Py_ssize_t k
         arguments[1], arguments[2] = NULL, <void*>scalar_one if self.takes_alpha else NULL
         for k in range(len(tensors)):
-            arguments[k] = as_argument(tensors[k])
+            arguments[k] = NULL if tensors[k] is None else as_argument(tensors[k])
         cdef Returned made = (<Function>self.function)(arguments[0], arguments[1], arguments[2])
         return torch_access().symbols.wrap(&made)
 
@@ -143,8 +149,8 @@ cdef class Operator:
 
     cdef int run(self, Call call, Mode* mode) except -1:
         cdef size_t i = 0
-        if self.arity < 0:
-            self.find()
+        if not self.exists():
+            return 0
         cdef bint is_activation = call.keywords == ("inplace",) and self.arity == 1
         if len(call.values) - is_activation != self.arity or (call.keywords and not is_activation):
             return 0

@@ -4,6 +4,7 @@ cimport cython
 from libc.stdint cimport int64_t
 from libc.string cimport memcpy
 
+from treetensor_cy._kernels.aten cimport Operator
 from treetensor_cy._kernels.columns cimport columns_have_rank, gather_columns
 from treetensor_cy._kernels.copying cimport (
     MAX_STRIDED_NUMEL,
@@ -40,6 +41,9 @@ cdef enum:
     MIN_PREFETCHED_BYTES = 1 << 16
     MAX_PREFETCHED_ROW = 1024
     ROWS_AHEAD = 24
+    MAX_DIRECT_BYTES = 1 << 17  # beyond this, torch's binding lets other threads run
+
+cdef Operator INDEX_SELECT = Operator("index_select")
 
 
 cdef inline void copy_rows(char* out, Leaf* leaf, Selection selection, int64_t size) noexcept:
@@ -108,6 +112,12 @@ cdef object rows_of(Selection selection):
     return rows
 
 
+cdef object index_select(tensor, rows, double size):
+    if size <= MAX_DIRECT_BYTES and INDEX_SELECT.exists():
+        return INDEX_SELECT.call([tensor, None, rows])
+    return tensor.index_select(0, rows)
+
+
 cdef int gather(Call call, Selection selection, Mode* mode) except -1:
     cdef Leaf leaf
     cdef size_t i
@@ -135,7 +145,7 @@ cdef int gather(Call call, Selection selection, Mode* mode) except -1:
         if (not is_plain or is_better_threaded(size)) and suits_index_select(&leaf, selection):
             if leaf.shape[0] != length:
                 rows, length = rows_of(selection), leaf.shape[0]
-            call.settle(i, tensor.index_select(0, rows))
+            call.settle(i, index_select(tensor, rows, size))
         elif is_plain:
             call.settle(i, gather_leaf(&leaf, selection, as_array))
     if call.has_columns and not call.has_pending() and columns_have_rank(call, selection.depth):

@@ -450,7 +450,10 @@ cdef class Detach(Kernel):
         cdef Leaf leaf
         cdef size_t i
         cdef Mode without_grad = Mode(False, mode.inference)
-        for i in range(call.pending.size() if len(call.values) == 1 and is_plain_call(call) else 0):
+        if len(call.values) != 1 or not is_plain_call(call):
+            return 0
+        for i in range(call.pending.size()):
             if describe(call.results[i], &leaf, &without_grad):
                 call.settle(i, detached(call.results[i]))
+        call.has_columns &= call.has_pending()  # an alias of all the data shares the Columns
         return 0
