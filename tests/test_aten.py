@@ -103,3 +103,19 @@ def test_a_whole_reduction_is_that_of_the_concatenation(name):
     torch.testing.assert_close(actual, expected)
     torch.testing.assert_close(gradient(actual, x), gradient(expected, x))
     assert "aten::to" not in torch_calls(lambda: getattr(tree, name)(**options))
+
+
+@pytest.mark.parametrize(
+    "work",
+    [lambda t: t * 1e5, lambda t: t[torch.tensor([True, False])], lambda t: t.norm(reduce=True)],
+)
+def test_hooks_see_what_the_general_path_saves(work):
+    def saved():
+        seen = []
+        with torch.autograd.graph.saved_tensors_hooks(seen.append, lambda x: x):
+            work(ttorch.Tensor({"x": torch.ones(2, requires_grad=True)}))
+        return [(x.shape, x.dtype) for x in seen]
+
+    with ttorch.general_path():
+        expected = saved()
+    assert saved() == expected

@@ -288,3 +288,12 @@ def test_probabilities_as_targets_are_ambiguous(lengths):
     nested = NestedTensor([torch.rand(length, 5) for length in lengths])
     with pytest.raises(RuntimeError, match="concat"):
         F.cross_entropy(nested, nested)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("shape", [(3000, 1), (1, 3000)])
+def test_a_half_operand_gets_the_gradient_that_it_would_beside_a_dense_batch(dtype, shape):
+    dense = torch.ones(*shape[::-1], dtype=dtype).repeat(*[min(2, n) for n in shape])
+    weights = torch.ones([min(2, n) for n in shape], dtype=dtype, requires_grad=True)
+    (ttorch.NestedTensor(list(dense)) * weights).concat.sum().backward()
+    assert weights.grad.equal(torch.autograd.grad((dense * weights).sum(), weights)[0])

@@ -157,3 +157,9 @@ def test_forward_mode_shares_a_tie_equally():
 def test_a_python_type_as_dtype():
     tree = ttorch.Tensor({"a": [1, 2], "b": [0.5]})
     torch.testing.assert_close(tree.sum(dtype=float), torch.tensor(3.5, dtype=torch.float64))
+
+
+def test_an_empty_leaf_stays_in_the_graph_of_a_norm(both_paths):
+    empty = torch.zeros(0, requires_grad=True)
+    norm = ttorch.Tensor({"a": [3.0, 4.0], "e": empty}).norm(reduce=True)
+    assert norm == 5 and torch.autograd.grad(norm, empty)[0].shape == (0,)

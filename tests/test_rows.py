@@ -323,13 +323,16 @@ def test_a_column_costs_its_own_size_only():
     assert int(grown) < 90_000  # the flipped images are 54 MB
 
 
-@pytest.mark.parametrize("work", [ttorch.clone, lambda t: t.flip(0), lambda t: t.sum(1)])
+@pytest.mark.parametrize(
+    "work", [ttorch.clone, lambda t: t.flip(0), lambda t: t.sum(1), lambda t: t.max(1)]
+)
 def test_the_work_for_columns_is_linear(work, both_paths):
     def calls(count):
         tree = ttorch.Tensor(
             {str(i): {"x": torch.ones(2, 2), "n": ["a", "b"]} for i in range(count)}
         )
         events = []
+        gc.collect()  # or the finalizers of earlier garbage may be counted
         sys.setprofile(lambda *event: events.append(None))
         try:
             work(tree)

@@ -426,3 +426,17 @@ def test_a_new_batch_keeps_a_declared_field_ragged():
     assert batch.words.tensor.tolist() == [[0, 0], [1, 2]]
     with pytest.raises(TypeError, match=r"one dimension of rows.*words"):
         row.new_batch((2, 3))
+
+
+@pytest.mark.parametrize("cell", [{"n": 1}, {1: np.ones(2)}, [np.ones(2)]])
+def test_an_unset_optional_column_takes_any_cell(cell, both_paths):
+    class Optional(Schema):
+        x: torch.Tensor
+        info: Column | None = None
+
+    batch = Optional(x=0.0).new_batch(2)
+    batch[0] = {"x": 1.0, "info": cell}
+    assert batch.x.tolist() == [1, 0] and batch.info[1] is None
+    assert repr(batch.info[0]) == repr(cell)
+    with unchanged(batch.x), pytest.raises(KeyError, match="where the tree has a leaf, at x"):
+        batch[1] = {"x": {"y": 1.0}, "info": cell}

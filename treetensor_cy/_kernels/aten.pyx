@@ -27,7 +27,7 @@ from treetensor_cy._kernels.leaf cimport (
     read_number,
 )
 from treetensor_cy._kernels.symbols cimport Returned, address_of
-from treetensor_cy._kernels.torch_state cimport torch_access
+from treetensor_cy._kernels.torch_state cimport has_saved_tensor_hooks, torch_access
 from treetensor_cy._walk.lists cimport replace
 
 import torch
@@ -135,6 +135,8 @@ cdef class Operator:
             if leaves[1].dtype == BOOL or call.leading:
                 return False
             if not describe(made[1], &earlier, &without_grad) or earlier.dtype != leaves[0].dtype:
+                if has_saved_tensor_hooks():  # which never see a number
+                    return False
                 made[1] = scalar_like(&leaves[0], &leaves[1])
             replace(operands, 1, <void*>made[1])
         for k in call.leading:

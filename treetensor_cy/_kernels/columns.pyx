@@ -100,14 +100,18 @@ cdef bint has_rows_of(Call call, Leaf* slots, int rank, Leaf* leaf, list leaves=
 cdef bint columns_have_rank(Call call, int rank) except -1:
     """Whether each Column covers just these first dimensions of all the data."""
     cdef Leaf slots, leaf
+    cdef bint is_first = True
     for position in call.labels:
         label = (<list>call.leaves[0])[position]
-        if is_column(label) and not (
-            describe_slots(label, &slots)
-            and slots.ndim == rank
-            and has_rows_of(call, &slots, rank, &leaf)
-        ):
+        if not is_column(label):
+            continue
+        if not describe_slots(label, &slots) or slots.ndim != rank:
             return False
+        if is_first and not has_rows_of(call, &slots, rank, &leaf):
+            return False
+        if not same_shape(slots.shape, leaf.shape, rank):
+            return False
+        is_first = False
     return not call.irregular
 
 
@@ -395,22 +399,22 @@ cdef CellWrites plan_cell_copies(Call call, Mode* mode):
             describe_slots(label, &slots)
             if not selection.fit(&slots) or not has_rows_of(call, &slots, 1, &leaf, call.leaves[1]):
                 return None
+            break  # the others have the same rows
     cdef CellWrites plan = plan_cell_writes(call, selection)
     for column in plan.columns if plan is not None else ():
         writable_cells(column)  # may run out of memory, and the data is written first
     return plan
 
 
-def unlike_positions(Call call not None, column):
-    """One position for each shape of leaf, if all the data and its results have the Column's rows,
-    and those results are new tensors; else None.
+def unlike_positions(Call call not None):
+    """One position for each shape of leaf, if all Columns, data and results have the same rows, and
+    those results are new tensors; else None.
     """
-    cdef Leaf slots, leaf, output
+    cdef Leaf leaf, output
     cdef dict by_shape = {}
     cdef size_t i
     if len(call.leaves) != 1 or not columns_have_rank(call, 1) or call.has_packed_results:
         return None
-    describe_slots(column, &slots)
     for i in range(call.pending.size()):
         value, result = (<list>call.leaves[0])[i], call.results[i]
         if tag_of(RULES, value) != call.binding.data_tag:
@@ -420,7 +424,7 @@ def unlike_positions(Call call not None, column):
         for part in result if isinstance(result, tuple) else (result,):
             if storage_of(part) in (NULL, storage_of(value)) or not locate(part, &output):
                 return None
-            if output.ndim == 0 or output.shape[0] != slots.shape[0]:
+            if output.ndim == 0 or leaf.ndim == 0 or output.shape[0] != leaf.shape[0]:
                 return None
         by_shape[(<char*>leaf.shape)[: leaf.ndim * sizeof(int64_t)]] = i
     return list(by_shape.values())

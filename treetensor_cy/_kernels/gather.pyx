@@ -13,6 +13,8 @@ from treetensor_cy._kernels.copying cimport (
     prefetch_all,
 )
 from treetensor_cy._kernels.descriptor cimport (
+    FLOAT32,
+    FLOAT64,
     FROM_TENSOR,
     INT64,
     MAX_DIMS,
@@ -30,7 +32,7 @@ from treetensor_cy._kernels.leaf cimport (
     read_array,
 )
 from treetensor_cy._kernels.selection cimport Selection, select_repeats, select_rows
-from treetensor_cy._kernels.torch_state cimport Mode
+from treetensor_cy._kernels.torch_state cimport Mode, has_saved_tensor_hooks
 from treetensor_cy._kernels.views cimport index_views, is_basic_index
 from treetensor_cy._walk.call cimport Call
 from treetensor_cy._walk.tags cimport ARRAY
@@ -105,6 +107,14 @@ cdef bint suits_index_select(Leaf* leaf, Selection selection) except -1:
     return selection.depth == selection.ndim == 1
 
 
+cdef bint describe_with_gradient(tensor, Leaf* leaf, Mode* mode) except -1:
+    """Not in half precision, where the two gathers' gradients round apart."""
+    cdef Mode without_grad = Mode(False, mode.inference)
+    if not describe(tensor, leaf, &without_grad) or leaf.dtype not in (FLOAT32, FLOAT64):
+        return False
+    return not has_saved_tensor_hooks()
+
+
 cdef object rows_of(Selection selection):
     cdef char* data
     rows = new_tensor(INT64, 1, selection.shape, &data)
@@ -123,7 +133,6 @@ cdef int gather(Call call, Selection selection, Mode* mode) except -1:
     cdef size_t i
     cdef list leaves = call.leaves[0]
     cdef bint as_array = call.binding.data_tag == ARRAY, is_plain
-    cdef Mode without_grad = Mode(False, mode.inference)
     cdef double size
     cdef int64_t length = -1  # of the leaves that `rows` is for
     rows = None
@@ -134,7 +143,7 @@ cdef int gather(Call call, Selection selection, Mode* mode) except -1:
             continue
         tensor = leaves[i]
         is_plain = read_array(tensor, &leaf) if as_array else describe(tensor, &leaf, mode)
-        if not is_plain and (as_array or not describe(tensor, &leaf, &without_grad)):
+        if not is_plain and (as_array or not describe_with_gradient(tensor, &leaf, mode)):
             continue
         if not selection.fit(&leaf) or selection.ndim == 0:
             continue

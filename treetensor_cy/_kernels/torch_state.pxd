@@ -20,3 +20,4 @@ cdef struct Access:
 
 cdef Access* torch_access() noexcept
 cdef bint read_mode(Mode* mode) except -1
+cdef bint has_saved_tensor_hooks() except -1

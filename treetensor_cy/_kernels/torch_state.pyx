@@ -35,6 +35,7 @@ cdef tuple INTERCEPTORS = (
 cdef object has_function_mode = torch._C._is_torch_function_mode_enabled
 cdef object is_grad_enabled = torch.is_grad_enabled
 cdef object is_inference_mode_enabled = torch.is_inference_mode_enabled
+cdef object top_saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks
 cdef dict forward_mode = vars(forward_ad)
 
 
@@ -63,6 +64,11 @@ cdef bint read_mode(Mode* mode) except -1:
             return False
     mode.inference = ask(is_inference_mode_enabled)
     return True
+
+
+cdef bint has_saved_tensor_hooks() except -1:
+    """Then a backward must be given the very tensors that the general path would save."""
+    return top_saved_tensor_hooks(True) is not None
 
 
 def fast_paths_available():

@@ -20,7 +20,7 @@ from treetensor_cy._kernels.descriptor cimport (
 from treetensor_cy._kernels.kernel cimport Kernel
 from treetensor_cy._kernels.leaf cimport describe, new_tensor, same_shape
 from treetensor_cy._kernels.packing cimport join_small
-from treetensor_cy._kernels.torch_state cimport Mode
+from treetensor_cy._kernels.torch_state cimport Mode, has_saved_tensor_hooks
 
 import torch
 
@@ -118,6 +118,8 @@ cdef object reduce_with_gradient(str name, Call call, Mode* mode):
     cdef int64_t count = 0
     cdef DType dtype = common_dtype(call, &without_grad, &count)
     if dtype not in (FLOAT32, FLOAT64) or count > MAX_SUMMED_NUMEL or not call.peeked.empty():
+        return None
+    if has_saved_tensor_hooks():
         return None
     joined = flatten_all([call.results[i] for i in call.pending_positions()])
     return vector_norm(joined) if name == "norm" else getattr(joined, name)()

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._kernels import cells, columns, links
+from .._kernels import cells, links
 from .._table.indexing import INDEXING, dims_used_by
 from .._table.moves import Joins, padded, widened
 from .._table.operation import Action
@@ -236,9 +236,8 @@ class ColumnKind(Label):
             raise Misaligned
 
     def follow(self, leaf: Column, change: RowChange) -> Any:
-        copies = self._beside_new_rows(leaf, change)
-        if copies is not None:
-            return copies
+        if change.keeps_rows_in_new_tensors():
+            return _one_per_output(leaf.copy, change)
         if self.stays(leaf, change) and (change.witnesses(leaf._shape) or not change.rule.moves):
             change.check_results(leaf._shape, None)
             return self._beside_results(leaf, change)
@@ -258,25 +257,11 @@ class ColumnKind(Label):
                 column._store.source = leaf._store
         return PerOutput(moved) if change.call.op.declaration.action == Action.SPLIT else moved[0]
 
-    def _beside_new_rows(self, column: Column, change: RowChange) -> Any:
-        """The commonest case, found sooner: the rows stay, in new tensors. Else None."""
-        call, rule = change.call, change.rule
-        positions = None if call.is_traced or rule.moves else columns.unlike_positions(call, column)
-        if not positions or not all(rule.keeps(1, change.site(k)) for k in positions):
-            return None
-        first = call.results[positions[0]]
-        return (
-            PerOutput(column.copy() for _ in first) if isinstance(first, tuple) else column.copy()
-        )
-
     def _beside_results(self, column: Column, change: RowChange) -> Any:
         some, every = change.aliasing()
         if every:
             return column._showing_less() if change.shows_less(column._shape) else column
-        count = change.number_of_outputs()
-        copy = column._beside_copies if some else column.copy
-        copies = [copy() for _ in range(1 if count is None else count)]
-        return copies[0] if count is None else PerOutput(copies)
+        return _one_per_output(column._beside_copies if some else column.copy, change)
 
     def plan_write(self, leaf: Column, index: Any, value: Any, change: RowChange) -> Commit | None:
         if leaf is value and index is Ellipsis:
@@ -306,6 +291,11 @@ class ColumnKind(Label):
         if not shape or min(shape) < 0 or math.prod(shape) != len(values):
             raise ValueError("a column's shape does not fit its values")
         return restore_column(values, shape)
+
+
+def _one_per_output(copy: Callable[[], Column], change: RowChange) -> Any:
+    count = change.number_of_outputs()
+    return copy() if count is None else PerOutput([copy() for _ in range(count)])
 
 
 def _selected(column: Column, index: Any, change: RowChange) -> tuple[np.ndarray, bool]:

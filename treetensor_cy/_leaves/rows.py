@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from .._kernels.columns import unlike_positions
 from .._kernels.links import Alias, alias_at
 from .._table.indexing import INDEXING
 from .._table.moves import agree, as_outputs, widened
@@ -74,6 +75,7 @@ class RowChange:
         self._memos: dict[Any, dict[Any, Any]] = {}
         self._data: list[tuple[int, DataKind]] | None = None
         self._aliased: tuple[bool, bool] | None = None
+        self._kept: list[int] | None = None  # data that `keeps_rows_in_new_tensors` vouched for
 
     def explain(self) -> RuntimeError:
         where = errors.format_path(self.call.structure.path(self.position))
@@ -132,6 +134,14 @@ class RowChange:
         groups = self.witnesses(shape, operand).items()
         return all(self.rule.keeps(rank, site) for rank, sites in groups for site in sites)
 
+    def keeps_rows_in_new_tensors(self) -> bool:
+        """The commonest answer, found once for all Columns. False says nothing."""
+        if self._kept is None:
+            is_unknown = self.call.is_traced or self.rule.moves
+            found = [] if is_unknown else unlike_positions(self.call) or []
+            self._kept = found if all(self.rule.keeps(1, self.site(k)) for k in found) else []
+        return len(self._kept) > 0
+
     def check_results(self, shape: Sequence[int], outputs: list[Sequence[int]] | None) -> None:
         """A safeguard beside the table: the results must begin with the label's new shapes."""
         witnesses = self.witnesses(shape)
@@ -152,7 +162,8 @@ class RowChange:
 
     def number_of_outputs(self) -> int | None:
         """None unless each leaf gave a tuple of results."""
-        first: Any = self.call.results[self.data()[0][0]] if self.data() else None
+        positions = self._kept or [position for position, _ in self.data()[:1]]
+        first: Any = self.call.results[positions[0]] if positions else None
         is_tuple = isinstance(first, (tuple, list))
         return len(first) if is_tuple and any(self.data_kind(x) for x in first) else None
 

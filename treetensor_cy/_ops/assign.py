@@ -46,7 +46,12 @@ def check_destination(call: Call) -> None:
     if call.argument_of(0) != 0:
         raise TypeError(f"{call.op.title} cannot write a tree into one tensor")
     if call.was_spread:
-        raise KeyError("the value has a subtree where the tree has a leaf")
+        depths = {
+            path: paths.find(call.operands[0], path)[1] for path in call.structure.paths(True)
+        }
+        spread = [path[:depth] for path, depth in depths.items() if depth < len(path)]
+        where = f", at {errors.format_path(spread[0])}" if spread else ""
+        raise KeyError(f"the value has a subtree where the tree has a leaf{where}")
 
 
 class Assign(Procedure):

@@ -194,7 +194,9 @@ def norm(
     order = 2 if p is None or p == "fro" else p
     dtype = _inexact_dtype(name, pieces, dtype)
     inner = torch.promote_types(dtype, torch.float32)
-    filled = [piece for piece in pieces if piece.numel() > 0] or pieces[:1]
+    # An empty piece stays in the graph, if this order has a value for it.
+    filled = [x for x in pieces if x.numel() > 0 or x.requires_grad and 0 <= order < math.inf]
+    filled = filled or pieces[:1]
     if math.isinf(order) and any(blocks.is_differentiated(x) for x in filled):
         return extreme("max" if order > 0 else "min", [x.abs() for x in filled]).to(_real(dtype))
     wide = _wide(_real(inner), filled[0].device)

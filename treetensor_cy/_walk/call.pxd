@@ -49,7 +49,7 @@ cdef class Call:
 
     cdef int align(self, lead, Rules rules) except -1
     cdef list read_operand(self, Py_ssize_t k, bint peek)
-    cdef object spread_lead(self, list other_leaves)
+    cdef object spread_lead(self, list other_leaves, set cells)
     cdef list new_list(self)
     cdef int keep_list(self, PyObject* items) except -1
     cdef int sort_unusual(self) except -1

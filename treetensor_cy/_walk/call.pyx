@@ -21,7 +21,7 @@ from treetensor_cy._walk.tags cimport (
 from treetensor_cy._walk.lists cimport empty, is_only_mine, pop, push, replace, roomy_list
 from treetensor_cy._walk.match cimport Matcher, is_label, is_node
 from treetensor_cy._walk.node cimport pack_of
-from treetensor_cy._walk.structure cimport Packed, StandIn, holds_tensor, new_structure
+from treetensor_cy._walk.structure cimport Packed, StandIn, new_structure
 
 import operator
 
@@ -79,12 +79,9 @@ def has_tree(tuple args not None, dict kwargs not None):
     return False
 
 
-cdef inline bint takes_cells(Structure structure, leaf) except -1:
+cdef inline bint takes_cells(leaf) except -1:
     """Whether whatever faces this leaf is one value, even a mapping."""
-    cdef int tag = tag_of(TREE_RULES, leaf)
-    if tag <= DICT:
-        return tag == DICT or tag == COLUMN
-    return holds_tensor(TREE_RULES, leaf, 0) or is_node(structure, leaf)  # a declared cell
+    return type(leaf) is dict or tag_of(TREE_RULES, leaf) == COLUMN
 
 
 cdef inline Packed peek_at(obj):
@@ -107,6 +104,7 @@ cdef class Call:
         cdef int data_tag = self.binding.data_tag
         cdef Packed pack = peek_at(lead) if self.binding.peek else None
         cdef list first, other
+        cdef set cells = None
         if pack is None:
             if self.structure is None or self.was_spread:
                 self.structure = new_structure()
@@ -134,7 +132,11 @@ cdef class Call:
                 if tag_of(TREE_RULES, other[i]) == data_tag:
                     continue
                 self.unusual[i] = any_unusual = True
-                if takes_cells(self.structure, first[i]) or not is_node(self.structure, other[i]):
+                if tag_of(TREE_RULES, other[i]) < TREE or takes_cells(first[i]):
+                    continue
+                if cells is None:
+                    cells = self.structure.declared_cells(first, None)
+                if (cells and i in cells) or not is_node(self.structure, other[i]):
                     continue
                 may_spread = not self.binding.strict and self.places[k].item < 0
                 if not may_spread and not is_tuple_of_parts(first[i], other[i]):
@@ -142,7 +144,7 @@ cdef class Call:
                     raise errors.differs(errors.Mismatch([], [], [clash]), k, True)
                 self.open()
                 self.was_spread, self.binding.peek = True, False
-                return self.align(self.spread_lead(self.leaves[k]), rules)
+                return self.align(self.spread_lead(self.leaves[k], cells), rules)
         for leaf in first:
             push(self.results, <PyObject*>leaf)
         return self.sort_unusual() if any_unusual else 0
@@ -197,12 +199,12 @@ cdef class Call:
         except errors.Mismatch as mismatch:
             raise errors.differs(mismatch, self.places[k].item if in_list else k, in_list) from None
 
-    cdef object spread_lead(self, list other_leaves):
+    cdef object spread_lead(self, list other_leaves, set cells):
         """The first operand, with each leaf that faces a subtree spread over it."""
         cdef Structure inner
         cdef list leaves = list(self.leaves[0])
         for i, other in enumerate(other_leaves):
-            if not takes_cells(self.structure, leaves[i]) and is_node(self.structure, other):
+            if i not in cells and not takes_cells(leaves[i]) and is_node(self.structure, other):
                 inner = new_structure()
                 values = inner.read(other, TREE_RULES, None)
                 if is_tuple_of_parts(leaves[i], other):

@@ -248,14 +248,16 @@ class Call:
                 self.structure.match(self.operands[k], spreads, first, other)
             except errors.Mismatch as mismatch:
                 raise errors.differs(mismatch, k if item < 0 else item, item >= 0) from None
-            nodes = [i for i, x in enumerate(other) if _is_node_beside(first[i], x)]
+            nodes = [i for i, x in enumerate(other) if tag(x) >= TREE]
+            cells = self.structure.declared_cells(first, object) if nodes else set()
+            nodes = [i for i in nodes if i not in cells and _is_node_beside(first[i], other[i])]
             clashes = [i for i in nodes if not is_tuple_of_parts(first[i], other[i])]
             if clashes and not spreads:
                 clash = f"{errors.format_path(self.structure.path(clashes[0]))} should be a leaf"
                 raise errors.differs(errors.Mismatch([], [], [clash]), k, True)
             if nodes:
                 self.was_spread = True
-                spread = [_spread(leaf, facing) for leaf, facing in zip(first, other)]
+                spread = [_spread(x, other[i]) if i in nodes else x for i, x in enumerate(first)]
                 family = type(lead) if tag(lead) == TREE else dict
                 return self._align(self.structure.build(spread, family), rules)
             self.leaves.append(other)
@@ -318,20 +320,12 @@ class Call:
 
 
 def _is_node_beside(leaf: Any, other: Any) -> bool:
-    if type(leaf) is dict or tag(leaf) == COLUMN:
-        return False
-    is_declared_cell = tag(leaf) > DICT and (_holds_tensor(leaf, 0) or _is_node(leaf))
-    return not is_declared_cell and _is_node(other)
-
-
-def _is_node(obj: Any) -> bool:
-    return flatten(obj)[1].parts is not None
+    takes_cells = type(leaf) is dict or tag(leaf) == COLUMN
+    return not takes_cells and flatten(other)[1].parts is not None
 
 
 def _spread(leaf: Any, other: Any) -> Any:
     values, structure = flatten(other)
-    if not _is_node_beside(leaf, other):
-        return leaf
     if is_tuple_of_parts(leaf, other):
         return Fields(leaf)
     return structure.build([value if _is_label(value) else leaf for value in values], dict)

@@ -119,6 +119,9 @@ def _as_rows(value: Any, like: RaggedBatch) -> Any:
         raise RuntimeError(
             f"a tensor of {list(value.shape)} would add dimensions to a ragged batch"
         )
+    if value.requires_grad and value.dtype in (torch.float16, torch.bfloat16):
+        # The gradient of a gather is summed in its own dtype, where 256 + 1 may be 256.
+        return _as_rows(value.float(), like).to(value.dtype)
     value = value[(None,) * missing] if missing else value
     sizes = tuple(value.shape)[: 1 + layout.rank]
     if math.prod(sizes[1:]) == 1 and sizes[0] in (1, layout.count):  # one value for each item
