@@ -573,3 +573,22 @@ def test_a_row_is_read_before_it_is_written(both_paths):
     for row in [{"a": 5.0, "in": {"c": 5.0}}, {"a": 5.0, "in": {"b": 5.0, "c": 5.0}}]:
         with unchanged(tree), pytest.raises(KeyError, match=r"in\.c"):
             tree[1] = row
+
+
+@pytest.mark.parametrize(
+    "work", [lambda t: t[1], lambda t: t[[2, 0]], lambda t: t.sum(1), lambda t: torch.cat([t, t])]
+)
+@pytest.mark.parametrize("last", [3, 4])
+def test_many_columns_follow_as_on_the_general_path(work, last):
+    parts = [labelled(3).pick("x", "meta") for _ in range(12)] + [labelled(last).pick("x", "meta")]
+    tree = ttorch.Tensor({str(number): part for number, part in enumerate(parts)})
+
+    def outcome():
+        try:
+            return work(tree)
+        except RuntimeError as error:
+            return str(error)
+
+    with ttorch.general_path():
+        expected = outcome()
+    assert_same(outcome(), expected)

@@ -47,6 +47,7 @@ cdef extern from "numpy/arrayobject.h":
 
 cnp.import_array()
 cdef Rules RULES = containers.TREE_RULES
+cdef Py_ssize_t MAX_UNCACHED_LABELS = 8  # with more, looking at all the data for each would add up
 
 
 cdef inline bint is_column(value) except -1:
@@ -81,37 +82,47 @@ cdef bint has_rows_of(Call call, Leaf* slots, int rank, Leaf* leaf, list leaves=
 
     The data is the first operand's, or that among `leaves`.
     """
+    leaves = call.leaves[0] if leaves is None else leaves
+    if len(call.labels) <= MAX_UNCACHED_LABELS:
+        return first_of_rows(call, slots, rank, leaf, leaves) >= 0
+    key = id(leaves), rank, (<char*>slots.shape)[: slots.ndim * sizeof(int64_t)]
+    call.known_rows = call.known_rows or {}
+    if key not in call.known_rows:
+        call.known_rows[key] = first_of_rows(call, slots, rank, leaf, leaves)
+    cdef Py_ssize_t first = call.known_rows[key]
+    return first >= 0 and locate(leaves[first], leaf)
+
+
+cdef Py_ssize_t first_of_rows(Call call, Leaf* slots, int rank, Leaf* leaf, list leaves) except -2:
+    """The position of `leaf` if the answer of `has_rows_of` is yes; else -1."""
     cdef Leaf other
-    cdef bint is_first = True
-    for value in <list>(call.leaves[0] if leaves is None else leaves):
+    cdef Py_ssize_t first = -1, i
+    for i in range(len(leaves)):
+        value = leaves[i]
         if tag_of(RULES, value) != call.binding.data_tag:
             continue
         if not locate(value, &other) or other.ndim < max(rank, slots.ndim):
-            return False
-        if is_first:
-            leaf[0], is_first = other, False
+            return -1
+        if first < 0:
+            leaf[0], first = other, i
         if not same_shape(other.shape, slots.shape, slots.ndim):
-            return False
+            return -1
         if not same_shape(other.shape, leaf.shape, rank):
-            return False
-    return not is_first
+            return -1
+    return first
 
 
 cdef bint columns_have_rank(Call call, int rank) except -1:
     """Whether each Column covers just these first dimensions of all the data."""
     cdef Leaf slots, leaf
-    cdef bint is_first = True
     for position in call.labels:
         label = (<list>call.leaves[0])[position]
-        if not is_column(label):
-            continue
-        if not describe_slots(label, &slots) or slots.ndim != rank:
+        if is_column(label) and not (
+            describe_slots(label, &slots)
+            and slots.ndim == rank
+            and has_rows_of(call, &slots, rank, &leaf)
+        ):
             return False
-        if is_first and not has_rows_of(call, &slots, rank, &leaf):
-            return False
-        if not same_shape(slots.shape, leaf.shape, rank):
-            return False
-        is_first = False
     return not call.irregular
 
 
@@ -399,7 +410,6 @@ cdef CellWrites plan_cell_copies(Call call, Mode* mode):
             describe_slots(label, &slots)
             if not selection.fit(&slots) or not has_rows_of(call, &slots, 1, &leaf, call.leaves[1]):
                 return None
-            break  # the others have the same rows
     cdef CellWrites plan = plan_cell_writes(call, selection)
     for column in plan.columns if plan is not None else ():
         writable_cells(column)  # may run out of memory, and the data is written first

@@ -42,6 +42,7 @@ cdef class Call:
     cdef Binding binding
     cdef Matcher matcher
     cdef list spare_lists
+    cdef dict known_rows            # what `has_rows_of` has found, or None
     cdef bint was_seen              # by a procedure's Python code
     cdef bint has_arrays            # an argument outside the trees is a numpy array
     cdef bint has_columns           # a label is a Column that nothing has moved yet

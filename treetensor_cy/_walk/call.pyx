@@ -227,6 +227,7 @@ cdef class Call:
         for k in self.peeked:
             self.leaves[k] = self.read_operand(k, False)
         self.peeked.clear()
+        self.known_rows = None
         for i in range(len(self.results)):
             if self.pending[i]:
                 self.results[i] = self.leaves[0][i]
@@ -442,7 +443,7 @@ cdef Call bind_call(tuple args, dict kwargs, Binding binding, Rules rules):
     spare_call = None
     call.binding, call.results_are_data = binding, True
     call.was_spread = call.has_packed_results = call.has_arrays = call.has_columns = False
-    call.is_vouched_for = False
+    call.is_vouched_for, call.known_rows = False, None
     for value in args:
         push(call.values, <PyObject*>value)
     if kwargs:
