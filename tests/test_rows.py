@@ -6,6 +6,7 @@ import gc
 import multiprocessing
 import signal
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -15,8 +16,9 @@ from torch.utils import _pytree
 
 import treetensor_cy as ttorch
 import treetensor_cy.numpy as tnp
+from treetensor_cy._leaves.rows import RowChange
 
-from .helpers import assert_same, floats, labelled, run_python, unchanged
+from .helpers import assert_same, floats, labelled, needs_fast_paths, run_python, unchanged
 from .test_limits import run_threads
 
 
@@ -592,3 +594,13 @@ def test_many_columns_follow_as_on_the_general_path(work, last):
     with ttorch.general_path():
         expected = outcome()
     assert_same(outcome(), expected)
+
+
+@needs_fast_paths
+@pytest.mark.parametrize("work", [lambda t: t.max(1).values, lambda t: t.softmax(dim=-1)])
+def test_a_column_follows_a_call_along_the_features_without_python(work):
+    tree = labelled().pick("x", "meta")
+    with mock.patch.object(RowChange, "__init__", side_effect=AssertionError):
+        result = work(tree)
+    result[0] = result[1].clone()
+    assert result.meta.name[:2] == ["row1", "row1"] and tree.meta.name[0] == "row0"

@@ -26,3 +26,5 @@ cdef bint pass_columns_on(Call call) except -1
 cpdef int link_constants(Call call, list outputs, result) except -1
 cdef CellWrites plan_cell_writes(Call call, Selection selection)
 cdef CellWrites plan_cell_copies(Call call, Mode* mode)
+cpdef list unlike_positions(Call call)
+cdef bint keep_columns_along(Call call, Py_ssize_t at, per_output) except -1

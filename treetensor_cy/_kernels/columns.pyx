@@ -416,7 +416,7 @@ cdef CellWrites plan_cell_copies(Call call, Mode* mode):
     return plan
 
 
-def unlike_positions(Call call not None):
+cpdef list unlike_positions(Call call):
     """One position for each shape of leaf, if all Columns, data and results have the same rows, and
     those results are new tensors; else None.
     """
@@ -438,3 +438,25 @@ def unlike_positions(Call call not None):
                 return None
         by_shape[(<char*>leaf.shape)[: leaf.ndim * sizeof(int64_t)]] = i
     return list(by_shape.values())
+
+
+cdef bint keep_columns_along(Call call, Py_ssize_t at, per_output) except -1:
+    """After a call along the dim in argument `at`, if that is plainly not the rows'."""
+    cdef tuple keywords = call.keywords or ()
+    cdef Py_ssize_t positional = len(call.values) - len(keywords), position
+    if "dim" in keywords:
+        at = positional + keywords.index("dim")
+    elif at >= positional or "axis" in keywords:
+        return False
+    dim, inputs = call.values[at], <list>call.leaves[0]
+    found = unlike_positions(call) if type(dim) is int and call.places[0].argument == 0 else None
+    if not found or any([dim % inputs[position].ndim == 0 for position in found]):
+        return False
+    outputs = call.results[<Py_ssize_t>found[0]]
+    for position in call.labels:
+        column = inputs[position]
+        if is_column(column) and isinstance(outputs, tuple):
+            call.results[position] = per_output([copy_column(column) for _ in outputs])
+        elif is_column(column):
+            call.results[position] = copy_column(column)
+    return True

@@ -14,6 +14,7 @@ cdef class Executor:
     cdef dict variants, overrides
     cdef Kernel kernel
     cdef Binding binding
+    cdef Py_ssize_t dim_argument  # of an operation along a dim, on one operand; else -1
     cdef bint checks_pending, checks_labels, writes, builds_tree, keeps_shapes, returns_nothing
     cdef bint moves_rows, moves_constants, stacks
     cdef bint maps  # its second argument is what each leaf gets
@@ -24,4 +25,5 @@ cdef class Executor:
     cdef object execute(self, target, tuple args, dict kwargs)
     cdef bint needs_preparing(self, Call call) except -1
     cdef int run_pending(self, Call call) except -1
+    cdef bint follow_plainly(self, Call call) except -1
     cdef object result_of(self, Call call)

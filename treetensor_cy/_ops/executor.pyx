@@ -11,7 +11,7 @@ from cpython.object cimport PyObject
 from cpython.ref cimport Py_INCREF
 from cpython.tuple cimport PyTuple_New, PyTuple_SET_ITEM
 
-from treetensor_cy._kernels.columns cimport link_constants, pass_columns_on
+from treetensor_cy._kernels.columns cimport keep_columns_along, link_constants, pass_columns_on
 from treetensor_cy._kernels.links cimport build_rows
 from treetensor_cy._kernels.pack cimport packed_tree
 from treetensor_cy._kernels.torch_state cimport Mode, read_mode
@@ -19,8 +19,10 @@ from treetensor_cy._walk.call cimport bind_call, holds_tree, recycle
 from treetensor_cy._walk.node cimport open_node, pack_of
 from treetensor_cy._walk.tags cimport DICT, TENSOR, TREE, Rules, tag_of
 
+from treetensor_cy._leaves.protocol import PerOutput
 from treetensor_cy._ops.procedure import check_lists_have_rows, first_argument_first
 from treetensor_cy._ops.procedures import PROCEDURES
+from treetensor_cy._table.rules import Along
 from treetensor_cy._walk import containers, errors
 
 
@@ -58,6 +60,8 @@ cdef class Executor:
         self.checks_labels = procedure.checks_labels(declaration.rows)
         self.builds_tree, self.keeps_shapes = procedure.builds_tree, declaration.rows.keeps_shapes
         self.returns_nothing, self.moves_rows = procedure.returns_nothing, declaration.rows.moves
+        is_plainly_along = type(declaration.rows) is Along and not declaration.rows.pairs
+        self.dim_argument = declaration.rows.at if is_plainly_along else -1
         self.stacks = op.name == "stack"
         self.moves_constants = procedure.moves_constants
         self.procedure = procedure
@@ -207,6 +211,12 @@ cdef class Executor:
             raise interruption
         return 0
 
+    cdef bint follow_plainly(self, Call call) except -1:
+        """The labels of the commonest calls, without their Python step."""
+        if self.keeps_shapes:
+            return pass_columns_on(call)
+        return self.dim_argument >= 0 and keep_columns_along(call, self.dim_argument, PerOutput)
+
     cdef object result_of(self, Call call):
         if self.writes:
             return None if self.returns_nothing else call.operands[0]
@@ -217,7 +227,7 @@ cdef class Executor:
             call.was_seen = True
             self.procedure.move_labels(call)
         elif call.labels and (call.has_columns or self.checks_labels or call.irregular):
-            if not (self.keeps_shapes and not self.checks_labels and pass_columns_on(call)):
+            if self.checks_labels or not self.follow_plainly(call):
                 call.was_seen = True
                 self.procedure.move_labels(call)
         if call.has_packed_results:

@@ -23,7 +23,10 @@ def assemble(call: Call, several: bool = False) -> Any:
     is_even = not call.labels or all(type(call.results[i]) is PerOutput for i in call.labels)
     trees = call.build_each(call.op.library.tree) if is_even else None
     if trees:
-        return _like_outputs(next((x for x in call.results if type(x) is not PerOutput), ()), trees)
+        for result in call.results:
+            if type(result) is not PerOutput:
+                return _like_outputs(result, trees)
+        return trees
     return _combine(call, call.results, set(call.labels), several)
 
 
