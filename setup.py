@@ -30,7 +30,7 @@ if SANITIZE:
     ]
 else:
     link_flags = []
-    optimised = ["-O3", "-g0", "-fno-trapping-math", "-fvisibility=hidden"]
+    optimised = ["-O3", "-g0", "-falign-loops=32", "-fno-trapping-math", "-fvisibility=hidden"]
     compile_flags = [] if sys.platform == "win32" else optimised
 
 extensions = [

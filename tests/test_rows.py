@@ -604,3 +604,9 @@ def test_a_column_follows_a_call_along_the_features_without_python(work):
         result = work(tree)
     result[0] = result[1].clone()
     assert result.meta.name[:2] == ["row1", "row1"] and tree.meta.name[0] == "row0"
+
+
+def test_a_mask_that_is_itself_written_is_read_first(both_paths):
+    tree = ttorch.Tensor({"done": [True, False, True], "x": [1.0, 2.0, 3.0]})
+    tree[tree.done] = {"done": False, "x": 0.0}
+    assert tree.x.tolist() == [0, 2, 0] and not tree.done.any()

@@ -257,8 +257,11 @@ cdef bint write_unbound(tree, index, value, int data_tag, Mode* mode) except -1:
     if not pair_up(tree, value, data_tag, targets, sources, 0):
         return False
     cdef size_t count = len(targets)
+    cdef Selection selection = select_rows(index, mode, True)
+    if selection is None or count == 0:
+        return False
     cdef RowCopies plan = RowCopies.__new__(RowCopies)
-    plan.start(select_rows(index, mode, True), targets)
+    plan.start(selection, targets)
     for i in range(count):
         if not plan.add(i, sources[i], mode):
             return False
@@ -323,7 +326,7 @@ cdef class RowWrite(Kernel):
         self.has_shortcut, self.data_tag = True, data_tag
 
     cdef object shortcut(self, target, family, tuple args, dict kwargs, Mode* mode):
-        if kwargs or len(args) != 3 or type(args[1]) is not int:
+        if kwargs or len(args) != 3:
             return None
         return True if write_unbound(args[0], args[1], args[2], self.data_tag, mode) else None
 
