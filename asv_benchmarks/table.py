@@ -64,7 +64,7 @@ def draw_chart(ratios, path):
     )
     axes.bar_label(bars, [f"{ratio:.2f}" for ratio in ratios.values()], padding=3, fontsize=8)
     axes.axvline(1, color="black", linewidth=1)
-    axes.set(xscale="log", xlim=(0.7, 30), xlabel="times as fast as the fastest peer")
+    axes.set(xscale="log", xlim=(0.55, 20), xlabel="times as fast as the fastest peer")
     axes.set_xticks([1, 2, 5, 10, 20], ["1", "2", "5", "10", "20"])
     axes.invert_yaxis()
     figure.savefig(path, dpi=90)
