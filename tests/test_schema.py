@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import collections
 import copy
 import dataclasses
 import io
@@ -440,3 +441,24 @@ def test_an_unset_optional_column_takes_any_cell(cell, both_paths):
     assert repr(batch.info[0]) == repr(cell)
     with unchanged(batch.x), pytest.raises(KeyError, match="where the tree has a leaf, at x"):
         batch[1] = {"x": {"y": 1.0}, "info": cell}
+
+
+Span = collections.namedtuple("Span", "start text")
+
+
+@pytest.mark.parametrize("cell", [("a", "b"), (1, 2), (), Span(1, "a")])
+@pytest.mark.parametrize("x", [1.0, [1.0, 2.0, 3.0]])
+def test_a_rows_tuple_stays_the_cell_that_it_was(cell, x, all_paths):
+    row, assigned = Noted(x=x, note=cell), Noted(x=x, note="")
+    assigned.note = cell
+    assert row.note is assigned.note is (row * 2).note is cell
+    written = row.new_batch(2)
+    written[0], written[1] = row, assigned
+    for batch in (written, ttorch.stack([row, assigned]), ttorch.collate([row, assigned])):
+        assert [found is cell for found in batch[[1, 0]].note] == [True, True]
+
+
+def test_a_tuple_with_a_value_for_each_row_follows_the_rows():
+    x, notes = zip((1.0, "a"), (2.0, "b"))
+    assert Noted(x=x, note=notes)[[1, 0]].note == ["b", "a"]
+    assert Noted(x=x, note=Span(1, "a")).note == Span(1, "a")

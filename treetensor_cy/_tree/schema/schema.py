@@ -122,13 +122,13 @@ class Schema(Tensor):
         """What is loaded was built before, so it gets no new default and no `__post_init__`."""
         cls = type(self)
         declared, children = cls._fields_by_name(), {}
-        for name, value in cls._with_defaults(fields).items():
+        given = cls._with_defaults(fields)
+        for name, value in given.items():
             if is_loaded and name not in fields and value is not None:
                 raise TypeError(f"{cls.__name__} is missing {name}")
             children[name] = cls._converted(declared[name], value, is_loaded)
         for name, field in declared.items():
-            if field.kind is NestedTensor:
-                children[name] = _as_batch_if_rows(name, children[name], children)
+            children[name] = _as_row_or_batch(field, given[name], children[name], children)
         cls._check_array_types(children)
         walk.set_children(self, children)
         if hasattr(cls, "__post_init__") and not is_loaded:
@@ -195,9 +195,7 @@ class Schema(Tensor):
             raise KeyError(cls._unknown(name))
         if inner:
             raise TypeError(f"cannot set {errors.format_path(path)}: {name} is not a subtree")
-        value = cls._converted(field, value)
-        if field.kind is NestedTensor:
-            value = _as_batch_if_rows(name, value, walk.children(self))
+        value = _as_row_or_batch(field, value, cls._converted(field, value), walk.children(self))
         cls._check_array_types({name: value})
         return value
 
@@ -290,13 +288,16 @@ class Schema(Tensor):
                 raise AttributeError(cls._unknown(name))
 
 
-def _as_batch_if_rows(name: str, value: Any, children: dict[str, Any]) -> Any:
-    """A dense value in a ragged field is a batch if all other data has its rows; else one item."""
-    if not isinstance(value, torch.Tensor) or value.ndim < 2:
+def _as_row_or_batch(field: Field, given: Any, value: Any, children: dict[str, Any]) -> Any:
+    """For a converted value that may be one row's or many rows'. The data beside it tells."""
+    is_dense = field.kind is NestedTensor and isinstance(value, torch.Tensor) and value.ndim > 1
+    if not is_dense and not (field.kind is Column and isinstance(given, tuple)):
         return value
-    beside = data_shapes(walk.leaves_of({key: x for key, x in children.items() if key != name}))
-    return (
-        value
-        if beside and not are_rows(value.shape[:1], beside)
-        else NestedTensor._from_dense(value)
-    )
+    others = {key: child for key, child in children.items() if key != field.name}
+    beside = data_shapes(walk.leaves_of(others))
+    if is_dense:
+        is_item = beside and not are_rows(value.shape[:1], beside)
+        return value if is_item else NestedTensor._from_dense(value)
+    firsts = [tuple(shape[:1]) for shape in beside]
+    may_be_rows = not firsts or ((len(given),) in firsts and () not in firsts)
+    return value if may_be_rows and not hasattr(given, "_fields") else given
