@@ -2,6 +2,7 @@ import operator
 import pickle
 import random
 import warnings
+from collections.abc import Mapping
 
 import numpy as np
 import pytest
@@ -124,7 +125,7 @@ def outcome_and_warnings(function, *args):
         warnings.simplefilter("always")
         try:
             result = function(*args)
-            result = np.asarray(result.x if isinstance(result, tnp.ndarray) else result)
+            result = np.asarray(result.x if isinstance(result, Mapping) else result)
             result = result.dtype, result.strides, repr(result.tolist())
         except (TypeError, ValueError, OverflowError) as error:
             result = type(error)

@@ -533,12 +533,62 @@ def test_a_dict_of_arrays_stays_the_cell_of_its_row(cell, all_paths):
     assert batch[[1, 0]].c[0] is cell and batch.c[0] is None
 
 
-@pytest.mark.parametrize("cell", [np.array([1, 2]), [np.array([1, 2])]])
-def test_an_array_from_a_column_moves_with_its_row_in_a_new_batch(cell):
-    row = ttorch.Tensor({"x": [1.0], "c": ttorch.Column([cell])})[0]
-    batch = row.new_batch(2)
-    batch[1] = row
-    assert_same(batch[[1, 1]], ttorch.stack([row, row]))
+def written_to_a_new_batch(rows):
+    batch = rows[0].new_batch(len(rows))
+    for i, row in enumerate(rows):
+        batch[i] = row
+    return batch
+
+
+JOINS_OF_ROWS = {
+    "stack": ttorch.stack,
+    "ragged": lambda rows: ttorch.stack(rows, ragged=True),
+    "collate": ttorch.collate,
+    "union": lambda rows: ttorch.stack_union(rows)[0],
+    "writes": written_to_a_new_batch,
+}
+NUMERIC_CELLS = [
+    [1.7e9 + 1, 1.7e9 + 2],
+    [1, None],
+    [True, False],
+    [np.float32(1), np.float32(2)],
+    [np.ones(2), np.zeros(2)],
+    [[1, 2], [3]],
+    [(1, 2), (3, 4)],
+    [{"a": 1}, {"b": 2.5}],
+]
+
+
+@pytest.mark.parametrize("join", JOINS_OF_ROWS)
+@pytest.mark.parametrize("cells", NUMERIC_CELLS)
+def test_joining_rows_gives_their_column_back(cells, join, both_paths):
+    tree = ttorch.Tensor({"x": [1.0, 2.0], "info": {"c": ttorch.Column(cells)}})
+    joined = JOINS_OF_ROWS[join](tree.unbind())[[1, 0]]
+    assert type(joined.info.c) is ttorch.Column and joined.x.tolist() == [2, 1]
+    assert joined.info.c[0] is cells[1] and joined.info.c[1] is cells[0]
+
+
+def test_cells_of_different_lengths_are_ragged_only_if_asked(both_paths):
+    rows = ttorch.Tensor({"x": [1, 2], "c": ttorch.Column([np.ones(2), np.ones(3)])}).unbind()
+    assert [len(cell) for cell in ttorch.stack(rows).c] == [2, 3]
+    assert ttorch.stack(rows, ragged=True).c.lengths.tolist() == [2, 3]
+
+
+def test_saving_a_row_with_an_array_cell_names_the_cause(tmp_path):
+    row = ttorch.Tensor({"x": [1], "c": ttorch.Column([np.ones(2)])})[0]
+    with pytest.raises(TypeError, match=r"ndarray; use torch.save \(at c\)"):
+        ttorch.save_file(row, tmp_path / "row")
+
+
+def test_a_row_that_lacks_a_numeric_cell_is_marked_absent(both_paths):
+    row = ttorch.Tensor({"x": [1.0], "c": ttorch.Column([1.7e9 + 1])})[0]
+    batch, present = ttorch.stack_union([{"x": 2.0}, row])
+    assert batch.c == [None, 1.7e9 + 1] and present.c.tolist() == [False, True]
+
+
+def test_a_tree_of_plain_numbers_stacks_as_data(both_paths):
+    numbers = ttorch.Tensor({"loss": 1.5}).item()
+    assert_same(ttorch.stack([numbers, numbers]), {"loss": torch.tensor([1.5, 1.5])})
 
 
 @pytest.mark.parametrize("cell", [3, (1, "a"), [{"role": "user"}]])

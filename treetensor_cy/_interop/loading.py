@@ -77,7 +77,8 @@ def collate(samples: Sequence[Any], ragged: Keys = False, *, schema: Any = None)
         plan = Plan(samples[0], schema)
         batch = plan.stack(collate, samples, ragged, plan.columns)
         return batch if schema is None else schema.from_dict(batch)
-    if tuple not in map(type, walk.leaves_of(samples[0])):
+    # A tree was converted, so a tuple of plain values in it is a Column's cell.
+    if isinstance(samples[0], Tensor) or tuple not in map(type, walk.leaves_of(samples[0])):
         return _stack_samples(samples, ragged)
     # Samples are matched against the first, so its tuples decide what is a node.
     samples[0] = _with_tuples_as_nodes(samples[0], (), paths.named_by(ragged))

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import functools
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 
 from .dense import as_source, check_fit
+from .labels import CONSTANT
 from .protocol import Commit, DataKind, Facts
 from .rows import RowChange
 
@@ -62,6 +64,10 @@ class Array(DataKind):
         check_fit(value.shape, known[leaf.shape])
         value = value.reshape(value.shape[max(0, value.ndim - len(known[leaf.shape])) :])
         return functools.partial(operator.setitem, leaf, index, value)
+
+    def encode(self, leaf: Any, store: Callable[[torch.Tensor], Any]) -> dict[str, Any]:
+        """Only trees of tensors are stored, so this is one row's value from a Column."""
+        return CONSTANT.encode(leaf, store)
 
 
 ARRAY = Array()

@@ -19,7 +19,7 @@ from .._table.operation import Args, Kwargs
 from .._table.rules import DIM_NAMES, Rule, Site
 from .._walk import errors, paths, walk
 from .._walk.call import Call
-from .._walk.containers import TENSOR, is_sequence
+from .._walk.containers import ARRAY, NUMBER, TENSOR, is_sequence
 from .procedure import Procedure, convert_at, for_each_label, raw_operands, set_label, where_is
 
 
@@ -92,13 +92,23 @@ def _was_empty_list(value: Any, ranks: list[int]) -> bool:
     return is_plain and value.ndim in ranks and value.shape[-1] == 0
 
 
+def _numbers_in_objects(call: Call, position: int) -> list[int]:
+    """The samples that are trees of plain values, as `item()` gives, with a number here."""
+    return [
+        k
+        for k, value in enumerate(call.values_at(position))
+        if isinstance(call.operands[k], call.op.library.values)
+        and walk.tag(value) in (NUMBER, ARRAY)
+    ]
+
+
 def _convert_samples(call: Call) -> None:
     positions = sorted(set(call.irregular) & set(call.pending_positions()))
     raw = raw_operands(call) if positions else []
     for position in positions:
         if _stack_lists_of_objects(call, position):
             continue
-        for k in raw:
+        for k in [*raw, *_numbers_in_objects(call, position)]:
             convert_at(call, k, position)
         _fill_in_empty_lists(call, position)
         values = call.values_at(position)

@@ -16,7 +16,7 @@ from .._leaves.kinds import data_kind, kind_of
 from .._leaves.labels import data_shapes
 from .._table.operation import Function, Library
 from .._walk import errors, paths, walk
-from .._walk.containers import ARRAY, TREE, TensorLike
+from .._walk.containers import TREE, TensorLike
 from .base import Tree, yield_to_keys
 
 if TYPE_CHECKING:
@@ -151,8 +151,9 @@ class Batch(Tree):
 
     @classmethod
     def _blank(cls, key: Any, row: Any, shape: tuple[int, ...], device: Any) -> Any:
-        """Storage for one field. An array that came from a Column becomes data, as in `stack`."""
-        row = cls._library.convert(row) if walk.tag(row) == ARRAY else row
+        """Storage for one field. An array among tensors came from a Column."""
+        is_cell = data_kind(row) is not None and not isinstance(row, cls._library.data_types)
+        row = "" if is_cell else row
         return kind_of(row).blank(row, shape, device)
 
     def cat_leaves(self, batch_dims: int = 1) -> Any:

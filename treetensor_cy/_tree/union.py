@@ -16,10 +16,13 @@ from .._leaves.dense import check_integers_fit
 from .._leaves.labels import as_one_cell_each, data_shapes
 from .._ops.executor import schema_that_stacks
 from .._walk import errors, paths, walk
+from .._walk.containers import COLUMN, TENSOR
 from .schema.stacking import Plan
 from .tensor import Tensor, wrap_function
 
 stack = wrap_function(torch.stack)
+_PLAIN = (str, type(None), Constant)
+_NEVER_CONVERTED = {torch.Tensor, Column, *_PLAIN}
 
 
 def stack_union(
@@ -36,9 +39,22 @@ def stack_union(
     samples = list(samples)
     if not samples or not all(map(walk.is_tree, samples)):
         raise ValueError("stack_union needs at least one sample, and each must be a mapping")
-    if schema_that_stacks(tuple(samples), Tensor, -1):
-        return _stack_schemas(samples, fill, ragged)
+    cells = [] if {*map(type, samples)} == {dict} else _cells_of_rows(samples)
+    if cells or schema_that_stacks(tuple(samples), Tensor, -1):
+        return _stack_by_kinds(samples, fill, ragged, cells)
     return _stack(samples, fill, ragged)
+
+
+def _cells_of_rows(samples: list[Any]) -> list[errors.Path]:
+    """Where a tree holds a value from a Column that the conversion rule would change."""
+    found: dict[errors.Path, None] = {}
+    for sample in samples:
+        if isinstance(sample, Tensor) and not {*map(type, sample.leaves())} <= _NEVER_CONVERTED:
+            leaves, structure = walk.flatten(sample)
+            for path, leaf in zip(structure.paths(), leaves):
+                if walk.tag(leaf) not in (TENSOR, COLUMN) and not isinstance(leaf, _PLAIN):
+                    found[path] = None
+    return list(found)
 
 
 def _stack(samples: list[Any], fill: Any, ragged: Any) -> tuple[Tensor, Tensor]:
@@ -50,10 +66,12 @@ def _stack(samples: list[Any], fill: Any, ragged: Any) -> tuple[Tensor, Tensor]:
     return batch, present
 
 
-def _stack_schemas(samples: list[Any], fill: Any, ragged: Any) -> tuple[Tensor, Tensor]:
+def _stack_by_kinds(
+    samples: list[Any], fill: Any, ragged: Any, known_cells: list[errors.Path]
+) -> tuple[Tensor, Tensor]:
     """Every sample is asked for the kinds, since an optional field may be absent from the first."""
     named = list(paths.named_by(ragged))
-    cells: dict[errors.Path, list[Any]] = {}
+    cells = {path: [_value_or_none(sample, path) for sample in samples] for path in known_cells}
     for sample in samples:
         plan = Plan(sample)
         named += [path for path in plan.ragged if path not in named]
