@@ -568,6 +568,43 @@ def test_joining_rows_gives_their_column_back(cells, join, both_paths):
     assert joined.info.c[0] is cells[1] and joined.info.c[1] is cells[0]
 
 
+LIST_CELLS = [
+    [["a", "b"], ["c", "d"]],
+    [("a", "b"), ("c", "d")],
+    [["a", "b"], None],
+    [["a"], ["c"]],
+]
+
+
+@pytest.mark.parametrize("cells", [*LIST_CELLS, [None, {"a": 1}], ["k", {"a": np.ones(2)}]])
+def test_a_cell_is_not_mistaken_for_rows_or_a_node(cells, both_paths):
+    tree = ttorch.Tensor({"x": torch.zeros(2, 2), "c": ttorch.Column(cells)})
+    rows = tree.unbind()
+    joined = [join(rows) for join in JOINS_OF_ROWS.values()]
+    for batch in (*joined, ttorch.cat([row[None] for row in rows])):
+        assert batch.c.shape == (2,) and batch.c[0] is cells[0] and batch.c[1] is cells[1]
+
+
+@pytest.mark.parametrize("index", [[0, 1], slice(None), torch.tensor([True, True])])
+@pytest.mark.parametrize("cell", [[1, 2], ("a", "b"), np.array([1, 2]), ["a"]])
+def test_a_row_that_is_written_to_many_gives_each_its_whole_cell(cell, index, both_paths):
+    tree = ttorch.Tensor({"x": [0, 0], "c": ["p", "q"]})
+    tree[index] = ttorch.Tensor({"x": [7], "c": ttorch.Column([cell])})[0]
+    assert tree.x.tolist() == [7, 7] and tree.c[0] is tree.c[1] is cell
+
+
+@pytest.mark.parametrize("cell", [1.7e9 + 1, [1, 2], ("a", "b"), {"a": 1}])
+def test_a_row_keeps_its_cell_through_numpy(cell):
+    row = ttorch.Tensor({"x": [1.0], "c": ttorch.Column([cell])})[0].numpy().tensor(torch.float64)
+    assert row.c is cell and row.x.dtype == torch.float64
+
+
+def test_a_duration_is_not_saved_without_its_unit(tmp_path):
+    tree = ttorch.Tensor({"c": ttorch.Column([np.timedelta64(5, "Y")])})
+    with pytest.raises(TypeError, match="timedelta64"):
+        ttorch.save_file(tree, tmp_path / "tree")
+
+
 def test_cells_of_different_lengths_are_ragged_only_if_asked(both_paths):
     rows = ttorch.Tensor({"x": [1, 2], "c": ttorch.Column([np.ones(2), np.ones(3)])}).unbind()
     assert [len(cell) for cell in ttorch.stack(rows).c] == [2, 3]

@@ -109,7 +109,9 @@ class LabelKind(LeafKind):
 
 def plain_value(value: Any) -> Any:
     """For `encode`: the value if JSON can hold it."""
-    value = value.item() if isinstance(value, (np.number, np.bool_, np.str_)) else value
+    is_scalar = isinstance(value, (np.number, np.bool_, np.str_))
+    # To numpy a duration is an integer, but without its unit it would mean something else.
+    value = value.item() if is_scalar and not isinstance(value, np.timedelta64) else value
     if type(value) is list:
         return [plain_value(item) for item in value]
     if type(value) is dict and all(type(key) is str for key in value):

@@ -37,7 +37,8 @@ def _stacks_rows(call: Call) -> bool:
     return call.op.title == "stack" and _dim(call) == 0
 
 
-def _stack_lists_of_objects(call: Call, position: int) -> bool:
+def _stack_lists_of_objects(call: Call, position: int, raw: list[int]) -> bool:
+    """Only in `raw` samples may a list be rows: in a tree it is one row's value from a Column."""
     values, is_collating = call.values_at(position), "_collating" in call.options
     are_arrays = all(isinstance(x, np.ndarray) and not _is_data(x) for x in values)
     is_grid = are_arrays and len({x.shape for x in values}) == 1 and values[0].ndim > 0
@@ -48,7 +49,7 @@ def _stack_lists_of_objects(call: Call, position: int) -> bool:
         values = [
             x.tolist() if isinstance(x, np.ndarray) and not _is_data(x) else x for x in values
         ]
-    lists = {k: list(value) for k, value in enumerate(values) if is_sequence(type(value))}
+    lists = {k: list(values[k]) for k in raw if is_sequence(type(values[k]))}
     if all(map(holds_only_numbers, lists.values())) or any(map(_is_data, values)):
         return False
     beside = {k: sample_shapes(call, k) for k in lists}
@@ -106,7 +107,7 @@ def _convert_samples(call: Call) -> None:
     positions = sorted(set(call.irregular) & set(call.pending_positions()))
     raw = raw_operands(call) if positions else []
     for position in positions:
-        if _stack_lists_of_objects(call, position):
+        if raw and _stack_lists_of_objects(call, position, raw):
             continue
         for k in [*raw, *_numbers_in_objects(call, position)]:
             convert_at(call, k, position)

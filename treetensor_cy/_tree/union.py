@@ -52,7 +52,8 @@ def _cells_of_rows(samples: list[Any]) -> list[errors.Path]:
         if isinstance(sample, Tensor) and not {*map(type, sample.leaves())} <= _NEVER_CONVERTED:
             leaves, structure = walk.flatten(sample)
             for path, leaf in zip(structure.paths(), leaves):
-                if walk.tag(leaf) not in (TENSOR, COLUMN) and not isinstance(leaf, _PLAIN):
+                is_cell = walk.tag(leaf) not in (TENSOR, COLUMN) and not isinstance(leaf, _PLAIN)
+                if is_cell and walk.is_tree(paths.get(sample, path[:-1])):
                     found[path] = None
     return list(found)
 

@@ -17,6 +17,7 @@ from .containers import (
     LIST,
     NAMEDTUPLE,
     OTHER,
+    TENSOR,
     TREE,
     TREE_RULES,
     Fields,
@@ -251,6 +252,7 @@ class Call:
             nodes = [i for i, x in enumerate(other) if tag(x) >= TREE]
             cells = self.structure.declared_cells(first, object) if nodes else set()
             nodes = [i for i in nodes if i not in cells and _is_node_beside(first[i], other[i])]
+            nodes = [i for i in nodes if not self._is_dict_cell(k, first[i], other[i])]
             clashes = [i for i in nodes if not is_tuple_of_parts(first[i], other[i])]
             if clashes and not spreads:
                 clash = f"{errors.format_path(self.structure.path(clashes[0]))} should be a leaf"
@@ -312,6 +314,10 @@ class Call:
 
     def build_each(self, family: Any) -> None:
         """The caller's own way of building several trees is as quick to trace."""
+
+    def _is_dict_cell(self, operand: int, leaf: Any, value: Any) -> bool:
+        is_in_tree = type(value) is dict and tag(self.operands[operand]) == TREE
+        return is_in_tree and tag(leaf) != TENSOR and not _holds_tensor(value, 0, False)
 
     def open(self) -> None:
         """Reading a tree has already opened it."""

@@ -287,4 +287,4 @@ def describe_field(example: Any, size: int | None, text_size: int) -> dict[str, 
     if example is None:
         return {"kind": "none"}
     kind = "list" if isinstance(example, Column) else type(example).__name__
-    raise TypeError(f"a {kind} has no fixed size; {HOW_TO_DECLARE}")
+    raise TypeError(f"a value of type {kind} has no fixed size; {HOW_TO_DECLARE}")
