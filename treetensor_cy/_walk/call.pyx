@@ -21,7 +21,7 @@ from treetensor_cy._walk.tags cimport (
 from treetensor_cy._walk.lists cimport empty, is_only_mine, pop, push, replace, roomy_list
 from treetensor_cy._walk.match cimport Matcher, is_label, is_node
 from treetensor_cy._walk.node cimport pack_of
-from treetensor_cy._walk.structure cimport Packed, StandIn, holds_tensor, new_structure
+from treetensor_cy._walk.structure cimport Packed, StandIn, is_dict_cell, new_structure
 
 import operator
 
@@ -84,13 +84,6 @@ cdef inline bint takes_cells(leaf) except -1:
     return type(leaf) is dict or tag_of(TREE_RULES, leaf) == COLUMN
 
 
-cdef bint is_dict_cell(Call call, Py_ssize_t operand, value) except -1:
-    """A tree's mappings were converted, so a plain dict in it came from a Column."""
-    if type(value) is not dict or tag_of(TREE_RULES, call.operands[operand]) != TREE:
-        return False
-    return not holds_tensor(TREE_RULES, value, 0, call.binding.data_tag == ARRAY)
-
-
 cdef inline Packed peek_at(obj):
     return <Packed>pack_of(obj) if tag_of(TREE_RULES, obj) == TREE else None
 
@@ -141,8 +134,10 @@ cdef class Call:
                 self.unusual[i] = any_unusual = True
                 if tag_of(TREE_RULES, other[i]) < TREE or takes_cells(first[i]):
                     continue
-                if tag_of(TREE_RULES, first[i]) != data_tag and is_dict_cell(self, k, other[i]):
-                    continue
+                is_in_tree = tag_of(TREE_RULES, self.operands[k]) == TREE
+                if is_in_tree and tag_of(TREE_RULES, first[i]) != data_tag:
+                    if is_dict_cell(TREE_RULES, self.operands[k], other[i]):
+                        continue
                 if cells is None:
                     cells = self.structure.declared_cells(first, None)
                 if (cells and i in cells) or not is_node(self.structure, other[i]):

@@ -59,4 +59,4 @@ cdef class Packed(Deferred):
 
 cdef Structure new_structure()
 cdef object take_apart(container, obj, list context_out)
-cdef bint holds_tensor(Rules rules, obj, int depth, bint or_array=*) except -1
+cdef bint is_dict_cell(Rules rules, tree, value) except -1

@@ -76,14 +76,19 @@ cdef bint holds_tensor(Rules rules, obj, int depth, bint or_array=True) except -
     return False
 
 
+cdef bint is_dict_cell(Rules rules, tree, value) except -1:
+    """For a value in a tree. Its mappings were converted, so a plain dict came from a Column."""
+    return type(value) is dict and not holds_tensor(rules, value, 0, type(tree)._walks_to_arrays)
+
+
 cdef inline bint is_cell(Rules rules, node, key, child) except -1:
-    """For a tree node's child. Its mappings were converted, so a plain dict came from a Column."""
+    """For a tree node's child."""
     if not rules.lists_need_data or tag_of(rules, child) <= TREE:
         return False
     cls = type(node)
     if cls._is_declared and cls._declares_column(key):
         return True
-    return type(child) is dict and not holds_tensor(rules, child, 0, cls._walks_to_arrays)
+    return is_dict_cell(rules, node, child)
 
 
 @cython.freelist(8)

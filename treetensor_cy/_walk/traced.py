@@ -74,7 +74,11 @@ def _is_cell(node: Any, key: str, child: Any) -> bool:
     cls = type(node)
     if tag(child) > TREE and cls._is_declared and cls._declares_column(key):
         return True
-    return type(child) is dict and not _holds_tensor(child, 0, cls._walks_to_arrays)
+    return _is_dict_cell(node, child)
+
+
+def _is_dict_cell(tree: Any, value: Any) -> bool:
+    return type(value) is dict and not _holds_tensor(value, 0, type(tree)._walks_to_arrays)
 
 
 class Structure:
@@ -252,7 +256,9 @@ class Call:
             nodes = [i for i, x in enumerate(other) if tag(x) >= TREE]
             cells = self.structure.declared_cells(first, object) if nodes else set()
             nodes = [i for i in nodes if i not in cells and _is_node_beside(first[i], other[i])]
-            nodes = [i for i in nodes if not self._is_dict_cell(k, first[i], other[i])]
+            if tag(self.operands[k]) == TREE:
+                dict_cells = [i for i in nodes if _is_dict_cell(self.operands[k], other[i])]
+                nodes = [i for i in nodes if i not in dict_cells or tag(first[i]) == TENSOR]
             clashes = [i for i in nodes if not is_tuple_of_parts(first[i], other[i])]
             if clashes and not spreads:
                 clash = f"{errors.format_path(self.structure.path(clashes[0]))} should be a leaf"
@@ -314,10 +320,6 @@ class Call:
 
     def build_each(self, family: Any) -> None:
         """The caller's own way of building several trees is as quick to trace."""
-
-    def _is_dict_cell(self, operand: int, leaf: Any, value: Any) -> bool:
-        is_in_tree = type(value) is dict and tag(self.operands[operand]) == TREE
-        return is_in_tree and tag(leaf) != TENSOR and not _holds_tensor(value, 0, False)
 
     def open(self) -> None:
         """Reading a tree has already opened it."""

@@ -17,6 +17,7 @@ from ..._leaves.labels import data_shapes
 from ..._leaves.ragged.tensor import NestedTensor
 from ..._ops.entry import speed_up_fields
 from ..._walk import errors, paths, walk
+from ..._walk.containers import is_namedtuple
 from ..._walk.errors import Path
 from ..base import copy_nodes
 from ..tensor import Tensor
@@ -290,14 +291,17 @@ class Schema(Tensor):
 
 def _as_row_or_batch(field: Field, given: Any, value: Any, children: dict[str, Any]) -> Any:
     """For a converted value that may be one row's or many rows'. The data beside it tells."""
-    is_dense = field.kind is NestedTensor and isinstance(value, torch.Tensor) and value.ndim > 1
-    if not is_dense and not (field.kind is Column and isinstance(given, tuple)):
-        return value
-    others = {key: child for key, child in children.items() if key != field.name}
-    beside = data_shapes(walk.leaves_of(others))
-    if is_dense:
+    if field.kind is NestedTensor and isinstance(value, torch.Tensor) and value.ndim > 1:
+        beside = _shapes_beside(field, children)
         is_item = beside and not are_rows(value.shape[:1], beside)
         return value if is_item else NestedTensor._from_dense(value)
-    firsts = [tuple(shape[:1]) for shape in beside]
-    may_be_rows = not firsts or ((len(given),) in firsts and () not in firsts)
-    return value if may_be_rows and not hasattr(given, "_fields") else given
+    if field.kind is Column and isinstance(given, tuple):
+        firsts = [tuple(shape[:1]) for shape in _shapes_beside(field, children)]
+        may_be_rows = not firsts or ((len(given),) in firsts and () not in firsts)
+        return value if may_be_rows and not is_namedtuple(type(given)) else given
+    return value
+
+
+def _shapes_beside(field: Field, children: dict[str, Any]) -> list[Any]:
+    others = {key: child for key, child in children.items() if key != field.name}
+    return data_shapes(walk.leaves_of(others))
