@@ -547,6 +547,11 @@ JOINS_OF_ROWS = {
     "collate": ttorch.collate,
     "union": lambda rows: ttorch.stack_union(rows)[0],
     "writes": written_to_a_new_batch,
+    "in dicts": lambda rows: ttorch.stack([{"row": row, "n": 1.0} for row in rows]).row,
+    "in tuples": lambda rows: ttorch.collate([(row, 1) for row in rows])[0],
+    "in optional keys": lambda rows: ttorch.stack_union([{"row": row} for row in rows])[0].row,
+    "wrapped": lambda rows: ttorch.stack([ttorch.Tensor({"row": row}) for row in rows]).row,
+    "in parts": lambda rows: ttorch.stack([ttorch.Tensor({"p": (row,)}) for row in rows]).p[0],
 }
 NUMERIC_CELLS = [
     [1.7e9 + 1, 1.7e9 + 2],
@@ -718,3 +723,79 @@ def test_a_list_of_arrays_from_a_column_moves_with_its_row(both_paths):
     rows = ttorch.Tensor({"x": [1, 2], "c": ttorch.Column(cells)}).unbind()
     for batch in (ttorch.stack(rows), written_to_a_new_batch(rows)):
         assert batch[[1, 0]][0].c[0] is cells[1][0]
+
+
+def updated_by(row):
+    tree = ttorch.Tensor({"info": {}})
+    tree.update(row)
+    return tree
+
+
+def assigned_in_a_dict(row):
+    tree = ttorch.Tensor({})
+    tree.inner = {"row": row}
+    return tree.inner.row
+
+
+def written_in_a_dict(row):
+    batch = ttorch.Tensor({"row": row}).new_batch(2)
+    batch[:] = {"row": row}
+    return batch[1].row
+
+
+class Labelled(ttorch.Schema):
+    c: ttorch.Column
+
+
+class Untyped(ttorch.Schema):
+    c: object
+    name: ttorch.Column = "n"
+
+
+COPIES_OF_A_ROW = {
+    "Tensor": ttorch.Tensor,
+    "with a dtype": lambda row: ttorch.Tensor(row, dtype=torch.float16),
+    "tensor": ttorch.tensor,
+    "as_tensor": ttorch.as_tensor,
+    "update": updated_by,
+    "assignment": assigned_in_a_dict,
+    "write": written_in_a_dict,
+    "keys": lambda row: row.flatten_keys().unflatten_keys(),
+    "arithmetic": lambda row: ttorch.add({"row": row}, ttorch.Tensor({"row": row})).row,
+    "Column field": lambda row: ttorch.Tensor({"info": Labelled.from_dict(row.info)}),
+    "other field": lambda row: ttorch.stack([{"info": Untyped.from_dict(row.info)}])[0],
+}
+
+
+@pytest.mark.parametrize("way", COPIES_OF_A_ROW)
+@pytest.mark.parametrize("cells", [*NUMERIC_CELLS, *LIST_CELLS])
+def test_a_rows_cell_is_never_converted(cells, way, all_paths):
+    row = ttorch.Tensor({"x": [1.0, 2.0], "info": {"c": ttorch.Column(cells)}})[0]
+    assert COPIES_OF_A_ROW[way](row).info.c is cells[0]
+
+
+def test_a_rows_cell_is_converted_from_a_plain_dict_or_for_a_declared_tensor():
+    class Numeric(ttorch.Schema):
+        c: torch.Tensor
+
+    row = ttorch.Tensor({"c": ttorch.Column([[1, 2]])})[0]
+    for tree in (ttorch.Tensor(row.to_dict()), Numeric.from_dict(row)):
+        assert_same(tree.c, torch.tensor([1, 2]))
+    assert_same(ttorch.collate([row], schema=Numeric).c, torch.tensor([[1, 2]]))
+
+
+@pytest.mark.parametrize("wrap", [lambda x: x, lambda x: [x], lambda x: {"a": (x, 1)}])
+def test_cells_with_arrays_compare_by_value(wrap):
+    def batch(last):
+        cells = [wrap(np.array([1, 2])), wrap(np.array([3, last]))]
+        return ttorch.Tensor({"x": [1, 2], "c": ttorch.Column(cells)})
+
+    assert ttorch.equal(batch(4), batch(4)) and ttorch.equal(batch(4)[1], batch(4)[1])
+    assert not ttorch.equal(batch(4), batch(5)) and not ttorch.equal(batch(4)[1], batch(5)[1])
+
+
+def test_a_saved_rows_list_stays_its_cell(tmp_path):
+    row = Labelled(c=[["a", "b"], ["c"]])[0]
+    ttorch.save_file(row, tmp_path / "row")
+    loaded = ttorch.load_file(tmp_path / "row", schema=Labelled).c
+    assert type(loaded) is list and loaded == ["a", "b"]

@@ -8,7 +8,7 @@ from typing import Any, overload
 import torch.utils.data
 from typing_extensions import TypeVar
 
-from .._tree.batches import batch_size
+from .._tree.batches import Batch, batch_size
 from .._tree.rows import Rows
 from .._tree.schema.schema import Schema
 from .._tree.schema.stacking import Plan
@@ -77,7 +77,6 @@ def collate(samples: Sequence[Any], ragged: Keys = False, *, schema: Any = None)
         plan = Plan(samples[0], schema)
         batch = plan.stack(collate, samples, ragged, plan.columns)
         return batch if schema is None else schema.from_dict(batch)
-    # A tree was converted, so a tuple of plain values in it is a Column's cell.
     if isinstance(samples[0], Tensor) or tuple not in map(type, walk.leaves_of(samples[0])):
         return _stack_samples(samples, ragged)
     # Samples are matched against the first, so its tuples decide what is a node.
@@ -100,16 +99,16 @@ def _stack_samples(samples: list[Any], ragged: Keys) -> Any:
 
 
 def _with_tuples_as_nodes(sample: Any, path: Path, ragged: list[Path]) -> Any:
-    """But for those that are named as ragged, which are sequences."""
-    leaves, structure = walk.flatten(sample)
-    for position, inner in enumerate(structure.paths()):
-        where = (*path, *inner)
-        if type(leaves[position]) is tuple and not any(where[: len(p)] == p for p in ragged):
-            parts = enumerate(leaves[position])
-            leaves[position] = Fields(
-                _with_tuples_as_nodes(x, (*where, i), ragged) for i, x in parts
-            )
-    return structure.build(leaves, dict)
+    """But for those that are named as ragged, which are sequences, and for a row's cells."""
+    if isinstance(sample, Batch) or any(path[: len(named)] == named for named in ragged):
+        return sample
+    parts = paths.parts_of(sample) if type(sample) is tuple or walk.has_nodes(sample) else None
+    if parts is None:
+        return sample
+    parts = {key: _with_tuples_as_nodes(x, (*path, key), ragged) for key, x in parts.items()}
+    if type(sample) is tuple:
+        return Fields(parts.values())
+    return parts if walk.is_tree(sample) else paths.like(sample, parts)
 
 
 def _share_loose_tensors(batch: Any) -> None:

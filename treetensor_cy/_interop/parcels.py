@@ -110,9 +110,11 @@ class Parcel:
             raise TypeError(f"expected a tree, got {type(self.tree).__name__}")
         rules = _PLAIN_VALUE_RULES if reduces and not isinstance(self.tree, Node) else TREE_RULES
         self.originals, self.structure = walk.flatten(self.tree, rules)
+        # A receiver puts each value back as it was; only new trees would keep the tensors.
+        cells = self.structure.cells(self.originals) if uneven else ()
         for position, value in enumerate(self.originals):
             with errors.at_path(self.structure, position):
-                self.leaves.append(_to_leaf(value))
+                self.leaves.append(value if position in cells else _to_leaf(value))
         self.paths = self.structure.paths()
         first_at: dict[Any, int] = {}
         for position in sorted(range(len(self.paths)), key=self.paths.__getitem__):

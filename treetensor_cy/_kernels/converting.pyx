@@ -46,7 +46,7 @@ cdef object to_tensors(data, family, to_leaf, add_inner_dims):
     """New nodes over tensors. The two functions take all but arrays and numbers."""
     cdef Structure structure = new_structure()
     cdef list leaves = structure.read(data, RULES, None)
-    cdef set cells = structure.declared_cells(leaves, family)
+    cdef set cells = structure.cells(leaves) if structure.has_trees else None
     cdef Mode mode
     cdef Leaf leaf
     cdef Py_ssize_t i

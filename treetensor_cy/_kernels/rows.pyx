@@ -18,7 +18,7 @@ from treetensor_cy._kernels.leaf cimport (
 )
 from treetensor_cy._kernels.torch_state cimport read_mode
 from treetensor_cy._walk.call cimport Call
-from treetensor_cy._walk.tags cimport ARRAY, tag_of
+from treetensor_cy._walk.tags cimport ARRAY
 
 
 cdef bint describe_sample(obj, Leaf* leaf, Mode* mode, DType floats) except -1:
@@ -83,14 +83,11 @@ cdef object join_leaves(Leaf* leaves, Py_ssize_t count, int64_t dim, bint stacki
     return result
 
 
-cdef bint holds_cell(Call call, size_t position, family) except -1:
-    """A tree's data was converted, so a number or an array in it came from a Column."""
+cdef bint holds_cell(Call call, size_t position) except -1:
     cdef Py_ssize_t k
-    for k in range(len(call.operands)):
-        operand, leaf = call.operands[k], (<list>call.leaves[k])[position]
-        if type(operand) is not dict and isinstance(operand, family):
-            if tag_of(call.structure.rules, leaf) != call.binding.data_tag:
-                return True
+    for k in range(len(call.operands) if call.matcher.saw_trees else 0):
+        if call.has_cell(k, position):
+            return True
     return False
 
 
@@ -118,7 +115,7 @@ cdef class Join(Kernel):
         cdef size_t i
         leaves.resize(count)
         for i in range(call.pending.size()):
-            if call.unusual[i] and holds_cell(call, i, family):
+            if call.unusual[i] and holds_cell(call, i):
                 continue
             for k in range(count):
                 if not describe_sample((<list>call.leaves[k])[i], &leaves[k], mode, floats):

@@ -35,9 +35,22 @@ def same_value(left: Any, right: Any) -> bool:
     if type(left) is not type(right) and not (isinstance(left, str) and isinstance(right, str)):
         return False
     try:
-        return (left == right) is True
+        is_equal = left == right
     except (ValueError, RuntimeError):  # holds arrays, whose comparison has no one truth
-        return False
+        is_equal = None
+    return bool(is_equal) if isinstance(is_equal, (bool, np.bool_)) else _same_parts(left, right)
+
+
+def _same_parts(left: Any, right: Any) -> bool:
+    """For two values of one type that are arrays, or hold some."""
+    if isinstance(left, np.ndarray) and left.dtype != object:
+        return left.dtype == right.dtype and np.array_equal(left, right)
+    if isinstance(left, (np.ndarray, Column)):
+        return left.shape == right.shape and same_value(left.tolist(), right.tolist())
+    if isinstance(left, dict):
+        return left.keys() == right.keys() and all(same_value(left[k], right[k]) for k in left)
+    is_listed = isinstance(left, (list, tuple)) and len(left) == len(right)
+    return is_listed and all(map(same_value, left, right))
 
 
 def on_cpu(index: Any) -> Any:

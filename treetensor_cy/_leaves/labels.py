@@ -321,8 +321,8 @@ def _labels_finer_rows(value: Any, column: Column, slot: np.ndarray, change: Row
 
 def _lined_up(value: Any, shape: tuple[int, ...], rank: int, change: RowChange) -> np.ndarray:
     """One value per selected slot, broadcast as the data beside it is."""
-    is_cell = isinstance(change.call.operands[-1], change.call.op.library.tree)
-    if shape and not is_cell and isinstance(value, (list, tuple, np.ndarray)):
+    is_list = shape and isinstance(value, (list, tuple, np.ndarray))
+    if is_list and not change.call.has_cell(len(change.call.operands) - 1, change.position):
         value = column_for(value, shape)
     if not isinstance(value, Column):
         return broadcast_cells(value, shape)

@@ -105,8 +105,9 @@ def _numbers_in_objects(call: Call, position: int) -> list[int]:
 
 def _convert_samples(call: Call) -> None:
     positions = sorted(set(call.irregular) & set(call.pending_positions()))
-    raw = raw_operands(call) if positions else []
+    plain = raw_operands(call) if positions else []
     for position in positions:
+        raw = [k for k in plain if not call.has_cell(k, position)]
         if raw and _stack_lists_of_objects(call, position, raw):
             continue
         for k in [*raw, *_numbers_in_objects(call, position)]:

@@ -50,6 +50,8 @@ def raw_operands(call: Call) -> list[int]:
 
 def convert_at(call: Call, operand: int, position: int) -> Any:
     leaves = call.leaves[operand]
+    if call.has_cell(operand, position):
+        return leaves[position]
     convert: Any = call.op.library.convert
     is_wide = any(getattr(x[position], "dtype", None) is torch.float64 for x in call.leaves[:2])
     if convert is to_leaf and (is_wide or call.options.get("_collating")):
@@ -84,9 +86,7 @@ def convert_raw(call: Call, lists_are_data: bool) -> None:
         ):
             continue
         value = convert_at(call, 0, position) if 0 in raw else values[0]
-        is_scalar = walk.tag(value) == NUMBER and not isinstance(
-            call.operands[0], call.op.library.tree
-        )
+        is_scalar = walk.tag(value) == NUMBER and not call.has_cell(0, position)
         if not isinstance(value, data_types) and not is_scalar:
             set_label(call, position, value)
 

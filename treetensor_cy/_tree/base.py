@@ -69,6 +69,15 @@ def copy_nodes(tree: Any, family: Any = None) -> Any:
     return structure.build(leaves, family or type(tree)._family())
 
 
+def cell_keys(node: Any) -> list[str]:
+    """The keys at which a row has a value from a Column, or a tuple with some among its parts."""
+    if not isinstance(node, Node):
+        return []
+    leaves, structure = walk.flatten(node)
+    keys = [structure.path(position)[0] for position in structure.cells(leaves)]
+    return [key for key in keys if not isinstance(walk.children(node)[key], Node)]
+
+
 @yield_to_keys
 class Tree(Node):
     """A mutable mapping from strings to leaves and subtrees.
@@ -111,6 +120,16 @@ class Tree(Node):
         """New nodes over the converted leaves of `value`."""
         leaves, structure = walk.flatten(value)
         return structure.build(leaves, cls._family())
+
+    @classmethod
+    def _is_cell(cls, value: Any) -> bool:
+        """For a number, an array or a container that is a leaf here: is it from a Column?"""
+        return False
+
+    @classmethod
+    def _takes_cell(cls, key: str) -> bool:
+        """Whether another row's cell may stand at this key unconverted."""
+        return cls._holds_data
 
     def _adopt(self, path: Path, value: Any) -> Any:
         """The value as it is to stand in this tree."""
@@ -286,14 +305,19 @@ class Tree(Node):
         """Merge nested keys. Nothing changes if any value is refused."""
         updates = {**dict(other.items() if walk.is_tree(other) else other), **more}
         walk.flatten(updates)  # refuses bad keys and cycles
-        for items, key, value in list(self._plan_merge(self, updates, ())):
+        cells = [key for key in cell_keys(other) if key not in more]
+        for items, key, value in list(self._plan_merge(self, updates, (), cells)):
             items[key] = value
 
-    def _plan_merge(self, node: Any, updates: Any, path: Path) -> Iterator[tuple[Any, str, Any]]:
+    def _plan_merge(
+        self, node: Any, updates: Any, path: Path, cells: list[str]
+    ) -> Iterator[tuple[Any, str, Any]]:
         items = walk.children(node)
         for key, value in updates.items():
             if walk.is_tree(value) and isinstance(items.get(key), Node):
-                yield from self._plan_merge(items[key], value, (*path, key))
+                yield from self._plan_merge(items[key], value, (*path, key), cell_keys(value))
+            elif key in cells and type(node)._takes_cell(key):
+                yield items, key, value
             else:
                 yield items, key, self._adopt_below((*path, key), value)
 
@@ -374,9 +398,8 @@ class Tree(Node):
         tensor(2)
         """
         nested: dict[str, Any] = {}
-        paths.split_keys(copy_nodes(self, dict), sep, (), nested)
-        leaves, structure = walk.flatten(nested)
-        return self._with_children(walk.children(structure.build(leaves, self._family())))
+        paths.split_keys(copy_nodes(self), sep, (), nested, self._family())
+        return self._with_children(nested)
 
 
 vars(Tree)["leaves"].native = leaves_of

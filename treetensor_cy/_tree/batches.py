@@ -92,6 +92,10 @@ class Batch(Tree):
     def _convert(cls, value: Any) -> Any:
         return convert_leaves(value, cls._library.tree, cls._library.convert)
 
+    @classmethod
+    def _is_cell(cls, value: Any) -> bool:
+        return not isinstance(value, cls._library.data_types)
+
     def _convert_beside(self, value: Any) -> Any:
         if not any(walk.tag(leaf) > TREE for leaf in walk.leaves_of(value)):  # no lists
             return self._convert(value)
@@ -140,20 +144,19 @@ class Batch(Tree):
         if not shape or min(shape) < 0:
             raise ValueError(f"the number of rows cannot be negative or missing, got {rows}")
         leaves, structure = walk.flatten(self)
-        beside = data_shapes(leaves)
+        beside, cells = data_shapes(leaves), structure.cells(leaves)
         for position, (path, leaf) in enumerate(zip(structure.paths(), leaves)):
             parent = paths.get(self, path[:-1])
             owner = type(parent) if isinstance(parent, Batch) else self._family()
-            is_cell = isinstance(leaf, Column) and not are_rows(leaf.shape[:1], beside)
+            is_list = isinstance(leaf, Column) and not are_rows(leaf.shape[:1], beside)
+            is_cell = is_list or position in cells
             with errors.at_path(structure, position):
                 leaves[position] = owner._blank(path[-1], "" if is_cell else leaf, shape, device)
         return structure.build(leaves, self._family())
 
     @classmethod
     def _blank(cls, key: Any, row: Any, shape: tuple[int, ...], device: Any) -> Any:
-        """Storage for one field. An array among tensors came from a Column."""
-        is_cell = data_kind(row) is not None and not isinstance(row, cls._library.data_types)
-        row = "" if is_cell else row
+        """Storage for one field."""
         return kind_of(row).blank(row, shape, device)
 
     def cat_leaves(self, batch_dims: int = 1) -> Any:

@@ -16,13 +16,10 @@ from .._leaves.dense import check_integers_fit
 from .._leaves.labels import as_one_cell_each, data_shapes
 from .._ops.executor import schema_that_stacks
 from .._walk import errors, paths, walk
-from .._walk.containers import COLUMN, TENSOR
 from .schema.stacking import Plan
 from .tensor import Tensor, wrap_function
 
 stack = wrap_function(torch.stack)
-_PLAIN = (str, type(None), Constant)
-_NEVER_CONVERTED = {torch.Tensor, Column, *_PLAIN}
 
 
 def stack_union(
@@ -39,23 +36,17 @@ def stack_union(
     samples = list(samples)
     if not samples or not all(map(walk.is_tree, samples)):
         raise ValueError("stack_union needs at least one sample, and each must be a mapping")
-    cells = [] if {*map(type, samples)} == {dict} else _cells_of_rows(samples)
+    cells = _cells_of_rows(samples)
     if cells or schema_that_stacks(tuple(samples), Tensor, -1):
         return _stack_by_kinds(samples, fill, ragged, cells)
     return _stack(samples, fill, ragged)
 
 
 def _cells_of_rows(samples: list[Any]) -> list[errors.Path]:
-    """Where a tree holds a value from a Column that the conversion rule would change."""
-    found: dict[errors.Path, None] = {}
-    for sample in samples:
-        if isinstance(sample, Tensor) and not {*map(type, sample.leaves())} <= _NEVER_CONVERTED:
-            leaves, structure = walk.flatten(sample)
-            for path, leaf in zip(structure.paths(), leaves):
-                is_cell = walk.tag(leaf) not in (TENSOR, COLUMN) and not isinstance(leaf, _PLAIN)
-                if is_cell and walk.is_tree(paths.get(sample, path[:-1])):
-                    found[path] = None
-    return list(found)
+    leaves, structure = walk.flatten(tuple(samples))
+    positions = structure.cells(leaves)
+    all_paths = structure.paths() if positions else []
+    return list(dict.fromkeys(all_paths[position][1:] for position in sorted(positions)))
 
 
 def _stack(samples: list[Any], fill: Any, ragged: Any) -> tuple[Tensor, Tensor]:

@@ -21,7 +21,7 @@ from treetensor_cy._walk.tags cimport (
 from treetensor_cy._walk.lists cimport empty, is_only_mine, pop, push, replace, roomy_list
 from treetensor_cy._walk.match cimport Matcher, is_label, is_node
 from treetensor_cy._walk.node cimport pack_of
-from treetensor_cy._walk.structure cimport Packed, StandIn, is_dict_cell, new_structure
+from treetensor_cy._walk.structure cimport Packed, StandIn, is_cell, is_dict_cell, new_structure
 
 import operator
 
@@ -114,6 +114,7 @@ cdef class Call:
             self.peeked.push_back(0)
         if self.was_spread:
             self.leaves = []
+        self.matcher.saw_trees |= self.structure.has_trees
         push(self.leaves, <PyObject*>first)
         self.pending.assign(len(first), 1)
         self.unusual.assign(len(first), 0)
@@ -134,12 +135,12 @@ cdef class Call:
                 self.unusual[i] = any_unusual = True
                 if tag_of(TREE_RULES, other[i]) < TREE or takes_cells(first[i]):
                     continue
-                is_in_tree = tag_of(TREE_RULES, self.operands[k]) == TREE
-                if is_in_tree and tag_of(TREE_RULES, first[i]) != data_tag:
-                    if is_dict_cell(TREE_RULES, self.operands[k], other[i]):
+                if self.matcher.saw_trees and tag_of(TREE_RULES, first[i]) != data_tag:
+                    tree = self.structure.tree_above(self.operands[k], i)
+                    if tree is not None and is_dict_cell(TREE_RULES, tree, other[i]):
                         continue
                 if cells is None:
-                    cells = self.structure.declared_cells(first, None)
+                    cells = self.structure.declared_cells(first)
                 if (cells and i in cells) or not is_node(self.structure, other[i]):
                     continue
                 may_spread = not self.binding.strict and self.places[k].item < 0
@@ -192,6 +193,7 @@ cdef class Call:
         cdef Packed pack = peek_at(operand) if peek else None
         reader.saw_others = pack is not None
         if pack is not None:
+            reader.saw_trees = True
             self.peeked.push_back(k)
             if pack.structure.same_as(self.structure):
                 return pack.peek()
@@ -325,6 +327,16 @@ cdef class Call:
         """The number of the argument that is this operand; -1 if it stands in a list."""
         return self.places.at(operand).argument if self.places.at(operand).item < 0 else -1
 
+    cpdef bint has_cell(self, Py_ssize_t operand, Py_ssize_t position) except -1:
+        """Whether that leaf is one row's value in a tree, which is never converted."""
+        if not self.matcher.saw_trees:
+            return False
+        leaf = (<object>self.leaves)[operand][position]
+        if tag_of(TREE_RULES, leaf) == TENSOR:
+            return False
+        tree = self.structure.tree_above(self.operands[operand], position)
+        return tree is not None and is_cell(TREE_RULES, type(tree), leaf)
+
     def values_at(self, Py_ssize_t position):
         """Each operand's leaf."""
         self.pending.at(position)
@@ -447,7 +459,7 @@ cdef Call bind_call(tuple args, dict kwargs, Binding binding, Rules rules):
     spare_call = None
     call.binding, call.results_are_data = binding, True
     call.was_spread = call.has_packed_results = call.has_arrays = call.has_columns = False
-    call.is_vouched_for, call.known_rows = False, None
+    call.is_vouched_for, call.known_rows, call.matcher.saw_trees = False, None, False
     for value in args:
         push(call.values, <PyObject*>value)
     if kwargs:

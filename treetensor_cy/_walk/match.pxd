@@ -8,6 +8,7 @@ cdef class Matcher:
     cdef object is_leaf     # a user's predicate, or None
     cdef list out           # the result, filled by position
     cdef bint saw_others    # some value is not an exact `torch.Tensor`
+    cdef bint saw_trees     # some node is a tree, not a plain container
     cdef list missing, extra, clashes
 
     cdef list match(self, obj)

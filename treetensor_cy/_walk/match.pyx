@@ -59,6 +59,7 @@ cdef class Matcher:
                 lenient = lenient and containers.have_same_fields(type(obj), <object>entry.cls)
         else:
             children = open_node(obj) if tag == TREE else obj
+            self.saw_trees |= tag == TREE
         if not (same_type or lenient or (mapping and entry.mapping)):
             return self.clash(at, obj)
 

@@ -222,13 +222,14 @@ def join_keys(node: Any, sep: str, prefix: str, flat: dict[str, Any]) -> None:
             flat[prefix + key] = child
 
 
-def split_keys(value: Any, sep: str, path: Path, nested: dict[str, Any]) -> None:
-    """Insert `value`, which holds plain dicts in place of subtrees, into `nested`."""
-    node = nested
+def split_keys(value: Any, sep: str, path: Path, nested: dict[str, Any], family: type) -> None:
+    """Insert `value` into `nested`, with new nodes of the class `family` on the way."""
+    items, is_node = nested, isinstance(value, Node)
     for depth, key in enumerate(path):
-        descend = depth < len(path) - 1 or isinstance(value, dict)
-        if key in node and not (descend and isinstance(node[key], dict)):
+        descend = depth < len(path) - 1 or is_node
+        if key in items and not (descend and isinstance(items[key], Node)):
             raise ValueError(f"two keys both lead to {format_path(path[: depth + 1])}")
-        node = node.setdefault(key, {} if descend else value)
-    for key, child in value.items() if isinstance(value, dict) else ():
-        split_keys(child, sep, (*path, *key.split(sep)), nested)
+        child = items.setdefault(key, walk.new_tree(family, {}) if descend else value)
+        items = walk.children(child) if descend else items
+    for key, child in walk.children(value).items() if is_node else ():
+        split_keys(child, sep, (*path, *key.split(sep)), nested, family)

@@ -24,6 +24,7 @@ cdef class Structure:
     cdef readonly Rules rules
     cdef readonly Py_ssize_t num_leaves
     cdef readonly bint has_lists          # some node is a list of tensors
+    cdef bint has_trees                   # some node is a tree, not a plain container
     cdef bint runs_user_code              # building calls a user's constructor
 
     cdef list read(self, obj, Rules rules, is_leaf)
@@ -39,7 +40,9 @@ cdef class Structure:
     cdef object build_children(self, Py_ssize_t at, list leaves, family)
     cdef object build_node(self, Py_ssize_t at, list leaves, family)
     cdef object node_type(self, Py_ssize_t at, family)
-    cpdef set declared_cells(self, list leaves, family)
+    cpdef set cells(self, list leaves)
+    cdef set declared_cells(self, list leaves)
+    cdef object tree_above(self, obj, Py_ssize_t position)
     cdef bint same_as(self, Structure other) except -1
     cpdef object build(self, list leaves, family=*)
     cpdef tuple path(self, Py_ssize_t position)
@@ -60,3 +63,4 @@ cdef class Packed(Deferred):
 cdef Structure new_structure()
 cdef object take_apart(container, obj, list context_out)
 cdef bint is_dict_cell(Rules rules, tree, value) except -1
+cdef bint is_cell(Rules rules, cls, leaf) except -1

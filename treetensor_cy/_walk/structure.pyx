@@ -14,6 +14,7 @@ from treetensor_cy._walk.tags cimport (
     DICT,
     LIST,
     OTHER,
+    TENSOR,
     TREE,
     TUPLE,
     known_tag,
@@ -81,8 +82,16 @@ cdef bint is_dict_cell(Rules rules, tree, value) except -1:
     return type(value) is dict and not holds_tensor(rules, value, 0, type(tree)._walks_to_arrays)
 
 
-cdef inline bint is_cell(Rules rules, node, key, child) except -1:
-    """For a tree node's child."""
+cdef bint is_cell(Rules rules, cls, leaf) except -1:
+    """For a leaf below a tree node. A batch's data was converted, so this came from a Column."""
+    cdef int tag = tag_of(rules, leaf)
+    if tag == TENSOR or tag == COLUMN or (tag == CONSTANT and not isinstance(leaf, tuple)):
+        return False
+    return cls._is_cell(leaf)
+
+
+cdef inline bint stays_whole(Rules rules, node, key, child) except -1:
+    """For a tree node's child: whether it is one row's cell, even if it is a container."""
     if not rules.lists_need_data or tag_of(rules, child) <= TREE:
         return False
     cls = type(node)
@@ -118,7 +127,7 @@ cdef class Structure:
     cdef void clear(self) noexcept:
         """To be read into again."""
         self.entries.clear()
-        self.runs_user_code = self.has_lists = False
+        self.runs_user_code = self.has_lists = self.has_trees = False
         empty(self.owned)
 
     @cython.final
@@ -167,6 +176,7 @@ cdef class Structure:
                 self.runs_user_code = True
         else:
             children = open_node(obj) if tag == TREE else obj
+            self.has_trees |= tag == TREE
         node.keyed = isinstance(children, dict)
         node.arity = size = size_of(children)
         # Until the subtree is complete, `entry_path` must see it as reaching to the end.
@@ -183,7 +193,7 @@ cdef class Structure:
                     self.add_entry(child_key, len(leaves))
                     push(leaves, child)
                     holds_data |= child_tag >= ARRAY
-                elif tag == TREE and is_cell(self.rules, obj, <object>child_key, <object>child):
+                elif tag == TREE and stays_whole(self.rules, obj, <object>child_key, <object>child):
                     self.add_entry(child_key, len(leaves))
                     push(leaves, child)
                 else:
@@ -323,24 +333,52 @@ cdef class Structure:
         container = <object>entry.container
         return container.rebuild(<object>entry.cls, children, <object>entry.context)
 
-    cpdef set declared_cells(self, list leaves, family):
+    cpdef set cells(self, list leaves):
+        """The positions at which a tree holds one row's value, which is never converted."""
+        cdef set found = set()
+        cdef size_t at = 0
+        cdef Py_ssize_t position
+        while self.has_trees and at < self.entries.size():
+            if self.entries[at].tag != TREE:
+                at += 1
+                continue
+            for position in range(self.entries[at].first, self.leaves_end(at)):
+                if is_cell(self.rules, <object>self.entries[at].cls, leaves[position]):
+                    found.add(position)
+            at = self.entries[at].end
+        return found
+
+    cdef set declared_cells(self, list leaves):
         """The positions at which a Schema's Column holds one row's value."""
         cdef set found = set()
         cdef size_t at
         cdef Entry* entry
         for at in range(self.entries.size()):
-            if self.entries[at].tag != TREE or self.entries[at].cls == <PyObject*>family:
-                continue
-            cls = self.node_type(at, family)
-            if not getattr(cls, "_is_declared", False):
+            if self.entries[at].tag != TREE or not (<object>self.entries[at].cls)._is_declared:
                 continue
             for key, child in self.children_at(at):
                 entry = &self.entries[child]
-                is_leaf = entry.tag == CONSTANT
-                if is_leaf and tag_of(self.rules, leaves[entry.first]) != COLUMN:
-                    if cls._declares_column(key):
+                if entry.tag == CONSTANT and tag_of(self.rules, leaves[entry.first]) != COLUMN:
+                    if (<object>self.entries[at].cls)._declares_column(key):
                         found.add(entry.first)
         return found
+
+    cdef object tree_above(self, obj, Py_ssize_t position):
+        """The first tree node on the way to a leaf in `obj`, which matches this; or None."""
+        cdef Py_ssize_t at = 0, index
+        cdef int tag = tag_of(self.rules, obj)
+        while tag > TREE and self.entries[at].tag != CONSTANT:
+            at, index = at + 1, 0
+            while self.leaves_end(at) <= position:
+                at, index = self.entries[at].end, index + 1
+            if tag == OTHER:
+                obj = take_apart(self.rules.container_of(obj), obj, [])
+            if isinstance(obj, dict) and self.entries[at].key != NULL:
+                obj = obj.get(<object>self.entries[at].key)
+            else:  # or a list of numbers, which was spread over the subtree
+                obj = obj[index] if not isinstance(obj, dict) and index < len(obj) else None
+            tag = tag_of(self.rules, obj)
+        return obj if tag == TREE else None
 
     cdef bint same_as(self, Structure other) except -1:
         """Equal node types, keys, order and contexts."""
@@ -442,10 +480,10 @@ def leaves_of(obj):
 
 
 def convert(obj, family, function, ready):
-    """New nodes over `function(leaf)`. Declared cells, and leaves of the type `ready`, stay."""
+    """New nodes over `function(leaf)`. A row's cells, and leaves of the type `ready`, stay."""
     cdef Structure structure = new_structure()
     cdef list leaves = structure.read(obj, TREE_RULES, None)
-    cdef set cells = structure.declared_cells(leaves, family)
+    cdef set cells = structure.cells(leaves) if family._holds_data else None
     cdef Py_ssize_t position = 0
     try:
         for position in range(len(leaves)):

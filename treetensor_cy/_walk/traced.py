@@ -70,7 +70,7 @@ def _holds_tensor(obj: Any, depth: int, or_array: bool = True) -> bool:
     return any(_holds_tensor(child, depth + 1, or_array) for _, child in _pairs(_take(obj)[0]))
 
 
-def _is_cell(node: Any, key: str, child: Any) -> bool:
+def _stays_whole(node: Any, key: str, child: Any) -> bool:
     cls = type(node)
     if tag(child) > TREE and cls._is_declared and cls._declares_column(key):
         return True
@@ -79,6 +79,17 @@ def _is_cell(node: Any, key: str, child: Any) -> bool:
 
 def _is_dict_cell(tree: Any, value: Any) -> bool:
     return type(value) is dict and not _holds_tensor(value, 0, type(tree)._walks_to_arrays)
+
+
+def _is_cell(cls: Any, leaf: Any) -> bool:
+    return tag(leaf) != TENSOR and not _is_label(leaf) and cls._is_cell(leaf)
+
+
+def _tree_above(obj: Any, path: Path) -> Any:
+    for key in path:
+        if tag(obj) > TREE:
+            obj = dict(_pairs(_take(obj)[0])).get(key)
+    return obj if tag(obj) == TREE else None
 
 
 class Structure:
@@ -100,7 +111,7 @@ class Structure:
             for key, value in _pairs(items):
                 if self.keyed and not isinstance(key, str):
                     raise errors.bad_key(key, at)
-                is_cell = need_data and tag(obj) == TREE and _is_cell(obj, key, value)
+                is_cell = need_data and tag(obj) == TREE and _stays_whole(obj, key, value)
                 parts[key] = Structure(None if is_cell else value, found, need_data, (*at, key))
                 found[-1:] = [value] if is_cell else found[-1:]
             registered = getattr(classify_tree(self.cls), "is_always_node", False)
@@ -120,20 +131,28 @@ class Structure:
     def path(self, position: int) -> Path:
         return self.paths()[position]
 
-    def declared_cells(self, leaves: list[Any], family: Any) -> set[int]:
-        declared = enumerate(self._are_declared_columns(family))
+    def cells(self, leaves: list[Any]) -> set[int]:
+        above = enumerate(self._trees_above())
+        return {k for k, cls in above if cls is not None and _is_cell(cls, leaves[k])}
+
+    def _trees_above(self) -> list[Any]:
+        if self.parts is None or classify_tree(self.cls) == TREE:
+            return [None if self.parts is None else self.cls] * len(self.paths())
+        return [cls for part in self.parts.values() for cls in part._trees_above()]
+
+    def declared_cells(self, leaves: list[Any]) -> set[int]:
+        declared = enumerate(self._are_declared_columns())
         return {k for k, is_declared in declared if is_declared and tag(leaves[k]) != COLUMN}
 
-    def _are_declared_columns(self, family: Any) -> list[bool]:
+    def _are_declared_columns(self) -> list[bool]:
         if self.parts is None:
             return [False]
-        is_schema = issubclass(self.cls, family) and getattr(self.cls, "_is_declared", False)
         answers = []
         for key, part in self.parts.items():
-            if is_schema and part.parts is None:
+            if getattr(self.cls, "_is_declared", False) and part.parts is None:
                 answers.append(self.cls._declares_column(key))
             else:
-                answers += part._are_declared_columns(family)
+                answers += part._are_declared_columns()
         return answers
 
     def build(self, leaves: list[Any], family: Any) -> Any:
@@ -199,7 +218,7 @@ def leaves_of(obj: Any) -> list[Any]:
 
 def convert(obj: Any, family: Any, function: Any, ready: Any) -> Any:
     leaves, structure = flatten(obj)
-    cells = structure.declared_cells(leaves, family)
+    cells = structure.cells(leaves) if family._holds_data else set()
     leaves = [x if type(x) is ready or k in cells else function(x) for k, x in enumerate(leaves)]
     return structure.build(leaves, family)
 
@@ -254,11 +273,11 @@ class Call:
             except errors.Mismatch as mismatch:
                 raise errors.differs(mismatch, k if item < 0 else item, item >= 0) from None
             nodes = [i for i, x in enumerate(other) if tag(x) >= TREE]
-            cells = self.structure.declared_cells(first, object) if nodes else set()
+            cells = self.structure.declared_cells(first) if nodes else set()
             nodes = [i for i in nodes if i not in cells and _is_node_beside(first[i], other[i])]
-            if tag(self.operands[k]) == TREE:
-                dict_cells = [i for i in nodes if _is_dict_cell(self.operands[k], other[i])]
-                nodes = [i for i in nodes if i not in dict_cells or tag(first[i]) == TENSOR]
+            above = [(i, _tree_above(self.operands[k], self.structure.path(i))) for i in nodes]
+            dict_cells = [i for i, x in above if x is not None and _is_dict_cell(x, other[i])]
+            nodes = [i for i in nodes if i not in dict_cells or tag(first[i]) == TENSOR]
             clashes = [i for i in nodes if not is_tuple_of_parts(first[i], other[i])]
             if clashes and not spreads:
                 clash = f"{errors.format_path(self.structure.path(clashes[0]))} should be a leaf"
@@ -311,6 +330,10 @@ class Call:
     def argument_of(self, operand: int) -> int:
         argument, item = self.places[operand]
         return argument if item < 0 else -1
+
+    def has_cell(self, operand: int, position: int) -> bool:
+        tree = _tree_above(self.operands[operand], self.structure.path(position))
+        return tree is not None and _is_cell(type(tree), self.leaves[operand][position])
 
     def values_at(self, position: int) -> list[Any]:
         return [leaves[position] for leaves in self.leaves]

@@ -55,7 +55,7 @@ def leaves_of(obj: Any) -> list[Any]:
 
 
 def convert(obj: Any, family: type, function: Callable[[Any], Any], ready: type | None) -> Any:
-    """New nodes over `function(leaf)`. Declared cells, and leaves of the type `ready`, stay."""
+    """New nodes over `function(leaf)`. A row's cells, and leaves of the type `ready`, stay."""
     return (_traced if is_dynamo_compiling() else structure).convert(obj, family, function, ready)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from .._leaves.column import Column
-from .._leaves.convert import NUMERIC_KINDS, holds_only_numbers, to_leaf
+from .._leaves.convert import NUMERIC_KINDS, holds_only_numbers
 from .._leaves.labels import convert_with_labels
 from .._table.declarations import TABLE, declaration_of
 from .._table.operation import Action, Args, Function, Kwargs, Library, Operation
@@ -20,7 +20,7 @@ from .._tree.namespace import as_tensor
 from .._tree.tensor import Tensor
 from .._tree.values import Object, Size
 from .._walk import walk
-from .._walk.containers import ARRAY, NUMBER, TENSOR, PerBatch, TensorLike, is_sequence, leaf_tag
+from .._walk.containers import ARRAY, NUMBER, TENSOR, TensorLike, is_sequence, leaf_tag
 
 if TYPE_CHECKING:
     from .._stubs.generated.operators import Operators
@@ -86,15 +86,7 @@ class ndarray(_Base):
         >>> tnp.ndarray({"x": [1, 2]}).tensor().x
         tensor([1, 2])
         """
-        if {*map(type, self.leaves())} <= {np.ndarray, Column}:
-            return as_tensor(self, dtype, device)
-
-        def convert(leaf: Any) -> Any:
-            """Any other value is a row's cell, or a constant."""
-            is_data = isinstance(leaf, (*self._library.data_types, PerBatch))
-            return to_leaf(leaf, dtype, device) if is_data else leaf
-
-        return convert_with_labels(self, Tensor, convert)
+        return as_tensor(self, dtype, device)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -7,6 +7,7 @@ import inspect
 import re
 import sys
 import typing
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
@@ -19,7 +20,7 @@ from ..._ops.entry import speed_up_fields
 from ..._walk import errors, paths, walk
 from ..._walk.containers import is_namedtuple
 from ..._walk.errors import Path
-from ..base import copy_nodes
+from ..base import cell_keys, copy_nodes
 from ..tensor import Tensor
 from .fields import Field, check_array_types, field_for, no_value
 from .stacking import stack_declared
@@ -119,7 +120,7 @@ class Schema(Tensor):
             raise TypeError(f"{cls.__name__} takes its fields as keywords; or use from_dict(data)")
         self._fill(fields, False)
 
-    def _fill(self, fields: dict[Any, Any], is_loaded: bool) -> None:
+    def _fill(self, fields: dict[Any, Any], is_loaded: bool, cells: Sequence[str] = ()) -> None:
         """What is loaded was built before, so it gets no new default and no `__post_init__`."""
         cls = type(self)
         declared, children = cls._fields_by_name(), {}
@@ -127,7 +128,8 @@ class Schema(Tensor):
         for name, value in given.items():
             if is_loaded and name not in fields and value is not None:
                 raise TypeError(f"{cls.__name__} is missing {name}")
-            children[name] = cls._converted(declared[name], value, is_loaded)
+            stays = name in cells and cls._takes_cell(name)
+            children[name] = value if stays else cls._converted(declared[name], value, is_loaded)
         for name, field in declared.items():
             children[name] = _as_row_or_batch(field, given[name], children[name], children)
         cls._check_array_types(children)
@@ -151,7 +153,7 @@ class Schema(Tensor):
         if not walk.is_tree(data):
             raise TypeError(f"{cls.__name__} needs a mapping, got {type(data).__name__}")
         tree = object.__new__(cls)
-        tree._fill(dict(data.items()), is_loaded)
+        tree._fill(dict(data.items()), is_loaded, cell_keys(data))
         return tree
 
     @classmethod
@@ -199,6 +201,11 @@ class Schema(Tensor):
         value = _as_row_or_batch(field, value, cls._converted(field, value), walk.children(self))
         cls._check_array_types({name: value})
         return value
+
+    @classmethod
+    def _takes_cell(cls, key: str) -> bool:
+        field = cls._fields_by_name().get(key)
+        return field is not None and field.kind in (Column, object)
 
     def _remove(self, key: str) -> Any:
         if not type(self)._fields_by_name()[key].is_optional:

@@ -62,7 +62,7 @@ class Plan:
         return [p for p in self.columns if self.ragged or not has_rows(paths.get(sample, p))]
 
     def plain(self, node: Any, cells: dict[errors.Path, list[Any]], path: errors.Path = ()) -> Any:
-        """A sample as dicts, with its defaults. Its values for the keys of `cells` go there."""
+        """A sample without Schemas, with their defaults. Its values for the keys of `cells` go there."""
         kind = self.kinds.get(path)
         if path in cells:
             cells[path].append(node)
@@ -78,6 +78,8 @@ class Plan:
             return node
         items = self.schemas[path]._with_defaults(items) if path in self.schemas else items
         items = {key: self.plain(child, cells, (*path, key)) for key, child in items.items()}
+        if isinstance(node, Tensor) and (path in self.built or path not in self.schemas):
+            return walk.new_tree(Tensor, items)  # in which a row's cells stay unconverted
         return items if walk.is_tree(node) else paths.like(node, items)
 
     def stack(
