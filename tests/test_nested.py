@@ -1,4 +1,5 @@
 import copy
+import itertools
 import random
 import warnings
 
@@ -8,7 +9,7 @@ import torch.nn.functional as F
 
 import treetensor_cy as ttorch
 from treetensor_cy import NestedTensor
-from treetensor_cy._leaves.ragged import operations
+from treetensor_cy._leaves.ragged import buckets, operations
 
 from .helpers import assert_same, needs_fast_paths, torch_calls
 from .operator_samples import is_mirrored, op_db
@@ -197,6 +198,7 @@ def test_a_ragged_leaf_in_reductions_and_writes():
             across()
 
 
+LENGTHS_IN_BLOCKS = (3, 90, 4, 4, 7, 12, 3, 5, 9, 40, 41, 6)
 ALONG_ITEMS = {
     "slice": lambda x: x[:, 1:],
     "slice from the end": lambda x: x[:, -3:-1],
@@ -253,12 +255,55 @@ def test_values_that_tie_with_the_padding():
     assert nested.sort(1, descending=True).indices.tolist() == [[0, 1], [1, 2, 0]]
 
 
-def test_memory_follows_the_data_when_one_item_is_long():
-    nested = NestedTensor.from_concat(torch.ones(10_000 + 200_000), [1] * 10_000 + [200_000])
-    for work in (nested.sum, nested.softmax, nested.cumprod, lambda dim: nested.topk(1, dim)):
-        with torch.profiler.profile(profile_memory=True) as profile:
-            work(1)
-        assert max(event.cpu_memory_usage for event in profile.events()) < 5 * nested.concat.nbytes
+def peak_bytes(work):
+    with torch.profiler.profile(profile_memory=True) as profile:
+        work()
+    events = profile.profiler.kineto_results.events()
+    changes = sorted((x.start_ns(), x.nbytes()) for x in events if x.name() == "[memory]")
+    return max(itertools.accumulate(change for _, change in changes))
+
+
+@pytest.mark.parametrize(
+    "lengths", [[1] * 10_000 + [200_000], [10, 19] * 40_000], ids=["one long", "many"]
+)
+def test_memory_follows_the_data(lengths, both_paths):
+    nested = NestedTensor.from_concat(torch.ones(sum(lengths)), lengths)
+    for reduce in (nested.sum, nested.mean, nested.amax, lambda dim: nested.topk(1, dim)):
+        assert peak_bytes(lambda reduce=reduce: reduce(1)) < nested.concat.nbytes
+    for scan in (nested.softmax, nested.cumprod):
+        assert peak_bytes(lambda scan=scan: scan(1)) < 2.2 * nested.concat.nbytes
+
+
+@pytest.mark.parametrize("name", ALONG_ITEMS)
+def test_work_along_the_items_is_the_same_in_blocks(name, monkeypatch):
+    items = [torch.randn(n, 2, dtype=torch.float64, requires_grad=True) for n in LENGTHS_IN_BLOCKS]
+    monkeypatch.setattr(buckets, "_MIN_BLOCK_NUMEL", 32)
+    assert len(buckets.blocks_of(NestedTensor(items))) > 3
+    work = ALONG_ITEMS[name]
+    actual, expected = list(work(NestedTensor(items))), [work(item[None])[0] for item in items]
+    assert_same(actual, expected, exact=False)
+    if actual[0].requires_grad:
+        totals = [sum(x.square().sum() for x in side) for side in (actual, expected)]
+        assert_same(*[torch.autograd.grad(x, items) for x in totals], exact=False)
+
+
+def test_empty_items_beside_a_long_one_stay_in_their_blocks(monkeypatch):
+    monkeypatch.setattr(buckets, "_MIN_BLOCK_NUMEL", 4)
+    items = [torch.arange(n) for n in (0, 0, 40, 0, 3, 5, 30, 0)]
+    assert NestedTensor(items).sum(1).tolist() == [x.sum() for x in items]
+    assert NestedTensor(items).cumprod(1).tolist() == [x.cumprod(0).tolist() for x in items]
+
+
+@needs_fast_paths
+@pytest.mark.parametrize("name", ["sum", "mean"])
+@pytest.mark.parametrize("features", [(), (3,), (2, 200)])
+def test_sums_along_the_items_are_one_loop(name, features):
+    items = [torch.randn(n, *features) for n in (5, 0, 70, 1)]
+    reduce = getattr(NestedTensor(items), name)
+    assert not torch_calls(lambda: reduce(1))
+    expected = torch.stack([getattr(item, name)(0) for item in items])
+    torch.testing.assert_close(reduce(1), expected, equal_nan=True)
+    torch.testing.assert_close(reduce(dim=1, keepdim=True), expected[:, None], equal_nan=True)
 
 
 def test_a_slice_of_torchs_own_samples():

@@ -60,6 +60,14 @@ def ragged_cumsum(lib):
     return _against_padding(lib, lambda x, _: x.cumsum(1))
 
 
+@case("ragged", "sum(1) (hand: padded, or segment_reduce)")
+def ragged_sum(lib):
+    nested = ttorch.NestedTensor([torch.rand(int(length)) for length in _lengths()])
+    padded, values, lengths = nested.tensor, nested.concat, nested.lengths
+    forms = [lambda: padded.sum(1), lambda: torch.segment_reduce(values, "sum", lengths=lengths)]
+    return lib.choose(ours=lambda: nested.sum(1), hand=forms)
+
+
 def _collate_and_pad(lib, by_numpy):
     samples = [{"ids": torch.randint(30_000, (int(n),)).tolist()} for n in _lengths(64)]
 

@@ -200,6 +200,33 @@ def cumsum_items(values, offsets):
     return result
 
 
+def sum_items(values, offsets, bint is_mean):
+    """One row for each item of floats."""
+    cdef Items items
+    cdef int64_t shape[MAX_DIMS]
+    cdef int64_t i, length
+    cdef char* out
+    if not read_items(values, offsets, &items) or not is_whole_buffer(&items):
+        return None
+    cdef Leaf* leaf = &items.values
+    if leaf.dtype not in (FLOAT32, FLOAT64):
+        return None
+    memcpy(shape, leaf.shape, leaf.ndim * sizeof(int64_t))
+    shape[0] = items.count
+    result = new_tensor(leaf.dtype, leaf.ndim, shape, &out)
+    for i in range(items.count):
+        length = items.offsets[i + 1] - items.offsets[i]
+        loops.sum_rows(
+            out + i * items.row_size,
+            leaf.data + items.offsets[i] * items.row_size,
+            length,
+            items.row_size // leaf.itemsize,
+            leaf.dtype,
+            length if is_mean else 1,
+        )
+    return result
+
+
 def pad_items(values, offsets, padded, bint on_left):
     """Copies each item into its row of `padded`, a new tensor. Returns that."""
     cdef Items items

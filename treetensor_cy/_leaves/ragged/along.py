@@ -17,7 +17,7 @@ from ..._kernels import segments
 from ..._table.indexing import EVERYTHING, is_everything
 from ..._walk import walk
 from .batch import RaggedBatch
-from .buckets import Buckets, extreme_of
+from .buckets import Buckets, blocks_of, extreme_of
 from .call import RaggedCall
 from .groups import map_outputs
 from .layout import RaggedLayout
@@ -115,8 +115,16 @@ def _cumsum(call: RaggedCall) -> Any:
     return _in_buckets(call, 0)
 
 
-def _mean(call: RaggedCall) -> Any:
-    like = call.like
+def _sum(call: RaggedCall) -> Any:
+    """Or the mean."""
+    like, is_mean = call.like, call.name == "mean"
+    keeps_dim = call.site.argument(2, ["keepdim"])
+    if len(call.values) == 2 + (type(keeps_dim) is bool) and not walk.is_traced():
+        sums = segments.sum_items(like.concat, like._layout.offsets, is_mean)
+        if sums is not None:
+            return sums.unsqueeze(1) if keeps_dim else sums
+    if not is_mean:
+        return _in_buckets(call, 0)
     if like._buffer.dtype not in (torch.float32, torch.float64) or "dtype" in call.kwargs:
         return NotImplemented
     call.target = torch.sum
@@ -128,18 +136,17 @@ def _topk(call: RaggedCall) -> Any:
     count, is_largest = call.site.argument(1, ["k"]), call.site.argument(3, ["largest"], True)
     if not _is_integer(count) or not 0 < count <= call.like._layout.lengths.min():
         return NotImplemented
-    layout = RaggedLayout(np.full_like(call.like._layout.sizes, count))
-    return _by_order(call, -math.inf if is_largest else math.inf, layout)
+    return _by_order(call, -math.inf if is_largest else math.inf, count)
 
 
-def _by_order(call: RaggedCall, sign: float, layout: RaggedLayout | None = None) -> Any:
+def _by_order(call: RaggedCall, sign: float, length: int | None = None) -> Any:
     """For an operation that compares values. None of them may tie with the padding, or be NaN."""
     values = call.like.concat
     if values.is_complex() or values.is_meta or call.like._layout.lengths.min() == 0:
         return NotImplemented
     padding = extreme_of(values.dtype, sign)
     is_clear = (values < padding if sign > 0 else values > padding).all()
-    return _in_buckets(call, padding, layout) if is_clear else NotImplemented
+    return _in_buckets(call, padding, length) if is_clear else NotImplemented
 
 
 def _sort(call: RaggedCall) -> Any:
@@ -147,18 +154,27 @@ def _sort(call: RaggedCall) -> Any:
     return _by_order(call, -math.inf if is_descending else math.inf)
 
 
-def _in_buckets(call: RaggedCall, padding: Any, layout: RaggedLayout | None = None) -> Any:
-    """`padding` must not change the results. Those have `layout`, if it is not the batch's own."""
-    like, buckets = call.like, Buckets(call.like._layout)
-    parts = buckets.padded_parts(like, padding)
-    results = [call.invoke([part, *call.values[1:]]) for part in parts]
+def _in_buckets(call: RaggedCall, padding: Any, length: int | None = None) -> Any:
+    """`padding` must not change the results. Those have this `length`, or that of their items."""
+    like, reduces = call.like, getattr(call.rule, "reduces", False)
+
+    def layout_for(batch: RaggedBatch) -> RaggedLayout:
+        own = batch._layout
+        return own if length is None else RaggedLayout(np.full_like(own.sizes, length))
+
+    def run(block: RaggedBatch) -> Any:
+        buckets = Buckets(block._layout)
+        parts = buckets.padded_parts(block, padding)
+        results = [call.invoke([part, *call.values[1:]]) for part in parts]
+        if reduces:
+            return map_outputs(lambda outputs: buckets.as_dense(outputs, like), results)
+        return map_outputs(lambda x: buckets.without_padding(x, like, layout_for(block)), results)
 
     def join(outputs: list[torch.Tensor]) -> Any:
-        if getattr(call.rule, "reduces", False):
-            return buckets.as_dense(outputs, like)
-        return buckets.without_padding(outputs, like, layout or like._layout)
+        rows = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+        return rows if reduces else like._like(rows, layout_for(like))
 
-    return map_outputs(join, results)
+    return map_outputs(join, [run(block) for block in blocks_of(like)])
 
 
 def _of_exponentials(call: RaggedCall) -> Any:
@@ -172,7 +188,7 @@ _WAYS: dict[str, Callable[[RaggedCall], Any]] = {
     "flip": _flip,
     "gather": _gather,
     "cumsum": _cumsum,
-    "mean": _mean,
+    **dict.fromkeys(["sum", "mean"], _sum),
     "topk": _topk,
     **dict.fromkeys(["sort", "argsort"], _sort),
     **dict.fromkeys(["softmax", "log_softmax", "logsumexp"], _of_exponentials),
@@ -180,7 +196,7 @@ _WAYS: dict[str, Callable[[RaggedCall], Any]] = {
     **dict.fromkeys(["min", "amin", "argmin"], lambda call: _by_order(call, math.inf)),
     **dict.fromkeys(["prod", "cumprod", "all"], lambda call: _in_buckets(call, 1)),
     **dict.fromkeys(
-        ["sum", "nansum", "any", "count_nonzero", "cummax", "cummin", "logcumsumexp"],
+        ["nansum", "any", "count_nonzero", "cummax", "cummin", "logcumsumexp"],
         lambda call: _in_buckets(call, 0),
     ),
 }

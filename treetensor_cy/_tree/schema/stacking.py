@@ -62,7 +62,7 @@ class Plan:
         return [p for p in self.columns if self.ragged or not has_rows(paths.get(sample, p))]
 
     def plain(self, node: Any, cells: dict[errors.Path, list[Any]], path: errors.Path = ()) -> Any:
-        """A sample without Schemas, with their defaults. Its values for the keys of `cells` go there."""
+        """A sample with defaults for its Schemas. Its values at the paths of `cells` go there."""
         kind = self.kinds.get(path)
         if path in cells:
             cells[path].append(node)
