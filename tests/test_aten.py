@@ -119,3 +119,53 @@ def test_hooks_see_what_the_general_path_saves(work):
     with ttorch.general_path():
         expected = saved()
     assert saved() == expected
+
+
+IN_PLACE = [name + "_" for name in [*FUNCTIONS, "copy"] if hasattr(torch.Tensor, name + "_")]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", IN_PLACE)
+def test_writes_have_the_results_and_graphs_of_the_bindings(name):
+    def draw(seed):
+        rng = random.Random(f"{name}{seed}")
+        dtype = rng.choice([torch.float16, torch.float32, torch.float64])
+        source = leaf(rng, rng.choice(SHAPES), dtype).requires_grad_()
+        others = rng.choice([[], [0.5], [3], [leaf(rng, source.shape, dtype)]])
+        return source, [source * 1 for _ in range(6)], others
+
+    for seed in range(12):
+        (source, leaves, others), (twin, twins, _) = draw(seed), draw(seed)
+        tree = ttorch.Tensor(dict(zip("abcdef", leaves)))
+        expected = outcome(getattr(twins[-1], name), *others)
+        actual = outcome(getattr(tree, name), *others)
+        assert_alike(actual.f if actual is tree else actual, expected, (seed, twin, others))
+        assert leaves[-1]._version == twins[-1]._version or actual is not tree
+        if actual is tree:
+            assert_alike(gradient(tree.f, source), gradient(expected, twin), seed)
+
+
+@pytest.mark.parametrize(
+    "name, args", [("mul_", (0.5,)), ("copy_", (torch.ones(2),)), ("unsqueeze", (-1,))]
+)
+def test_writes_and_views_skip_the_binding(name, args):
+    x = torch.ones(2, requires_grad=True)
+    tree = ttorch.Tensor(dict.fromkeys("abcdef", x)).clone()
+    with mock.patch.object(torch.Tensor, name, side_effect=AssertionError):
+        actual = getattr(tree, name)(*args).f
+    assert_alike(actual, getattr(x.clone(), name)(*args), name)
+
+
+@pytest.mark.parametrize(
+    "join, called", [(torch.stack, "aten::stack"), (torch.cat, "aten::concat")]
+)
+@pytest.mark.parametrize("dim", [0, 1, -1])
+def test_a_join_has_the_gradient_of_torchs(join, called, dim):
+    parts = [torch.randn(2, 3, requires_grad=True), torch.randn(3, 2, dtype=torch.float64).t()]
+    trees = [ttorch.Tensor({"x": part}) for part in parts]
+    actual, expected = join(trees, dim).x, join(parts, dim)
+    assert_alike(actual, expected, dim)
+    assert gradient(actual, parts[0]).equal(gradient(expected, parts[0]))
+    assert torch_calls(lambda: join(trees, dim)) == [called]
+    with pytest.raises(RuntimeError, match=r"sample 1 has shape \[4, 4\]"):
+        join([trees[0], ttorch.ones({"x": (4, 4)})], dim)

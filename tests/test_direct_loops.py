@@ -391,3 +391,49 @@ def test_ragged_items_with_a_number_each(name, dtype):
         result = getattr(ttorch.NestedTensor(items), name)(numbers)
         expected = torch.cat([getattr(item, name)(x) for item, x in zip(items, numbers)])
         assert_identical(result.concat, expected, lengths)
+
+
+@pytest.mark.parametrize("name", ["add", "truediv", "lt", "iadd", "imul", "copy_"])
+def test_neighbours_of_other_dtypes_and_ranks_do_not_change_a_leafs_result(name):
+    function = {**ELEMENTWISE, **IN_PLACE}[name][0]
+
+    def run(seed):
+        rng, sides = random.Random(seed), [{}, {}]
+        dtypes = rng.sample([*DTYPES, torch.bfloat16], 2)
+        for key in "abcd":
+            for side, shape in zip(sides, [(3,), rng.choice([(), (3,)])]):
+                side[key] = values(rng, shape, rng.choice(dtypes))
+        left, right = map(ttorch.Tensor, sides)
+        return outcome(function, left, right), left
+
+    for seed in range(200):
+        with ttorch.general_path():
+            expected, expected_left = run(seed)
+        actual, left = run(seed)
+        assert type(actual) is type(expected), seed
+        trees = [(left, expected_left), (actual, expected)][: 2 - isinstance(actual, Exception)]
+        for (ours, theirs), key in itertools.product(trees, "abcd"):
+            assert_identical(ours[key], theirs[key], seed)
+
+
+@pytest.mark.parametrize("half", [torch.float16, torch.bfloat16])
+def test_a_half_leaf_leaves_the_others_their_loops(half):
+    tree = ttorch.Tensor({"x": torch.ones(3), "n": torch.arange(3), "h": torch.ones(3, dtype=half)})
+    other = tree.clone()
+    assert torch_calls(lambda: tree.add_(other)) == ["aten::add_"]
+    assert torch_calls(tree.sum) == ["aten::to"]
+    for name in ("sum", "mean"):
+        joined = torch.cat([x.float() for x in tree.leaves()])
+        assert_identical(getattr(tree, name)(), getattr(joined, name)(), name)
+
+
+def test_overlap_among_many_leaves_is_seen_after_a_call_without_any():
+    """That call leaves the order of its leaves behind."""
+    rows = torch.arange(80.0).view(40, 2)
+    tree = ttorch.Tensor({str(i): row for i, row in enumerate(rows)})
+    other = ttorch.zeros_like(tree)
+    assert not torch_calls(lambda: tree.add_(other))
+    other["30"] = rows[4]
+    other["4"] += 100
+    tree.add_(other)
+    assert rows[4].tolist() == [108, 109] and rows[30].tolist() == [68, 70]

@@ -64,3 +64,17 @@ def test_stack_union_copies_what_the_general_path_stacks(fill):
         with ttorch.general_path():
             expected = outcome(lambda samples=samples: ttorch.stack_union(samples, fill))
         assert_same(outcome(lambda samples=samples: ttorch.stack_union(samples, fill)), expected)
+
+
+def test_a_function_may_keep_the_arguments_that_it_got():
+    kept = []
+
+    class Keeping(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            kept.append(args)
+            return func(*args, **(kwargs or {}))
+
+    tree = ttorch.Tensor({"a": -1, "b": -2})
+    with Keeping():
+        tree.map(torch.abs)
+    assert [args[0].item() for args in kept] == [-1, -2]

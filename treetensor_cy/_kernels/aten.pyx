@@ -6,6 +6,7 @@ It is the call that the binding would make, so results, graphs and errors are to
 
 cimport cython
 from libc.stdint cimport int64_t
+from libcpp.vector cimport vector
 
 from treetensor_cy._kernels cimport loops
 from treetensor_cy._kernels.descriptor cimport (
@@ -14,7 +15,6 @@ from treetensor_cy._kernels.descriptor cimport (
     FLOAT64,
     FROM_NUMBER,
     MAX_DIMS,
-    Leaf,
 )
 from treetensor_cy._kernels.geometry cimport Geometry, start_from, unsqueeze
 from treetensor_cy._kernels.leaf cimport (
@@ -51,6 +51,7 @@ cdef extern from *:
 
 # A function with fewer parameters ignores the others.
 ctypedef Returned (*Function)(void*, void*, void*) except +raise_as_torch
+ctypedef void* (*InPlace)(void*, void*, void*) except +raise_as_torch
 
 translate = address_of(
     "_ZN5torch29translate_exception_to_pythonERKNSt15__exception_ptr13exception_ptrE"
@@ -59,14 +60,26 @@ translate = address_of(
 # A larger leaf is worth the binding, which lets other threads run meanwhile.
 cdef int64_t MAX_NUMEL = 32768
 
-# The overload, how many tensors it takes, and its mangled parameters after the first.
-cdef tuple SIGNATURES = (("", 1, ""), ("", 2, "S4_"), ("_Tensor", 2, "S4_"))
+# The overload, how many arguments it is given, and its mangled parameters.
+cdef str READ = "RKNS_6TensorE", WRITTEN = "RNS_6TensorE", LIST = "N3c108ArrayRefINS_6TensorEEE"
+cdef str SCALAR = "RKN3c106ScalarE"
+cdef tuple SIGNATURES = (
+    ("", 1, READ),
+    ("", 2, READ + "S4_"),
+    ("_Tensor", 2, READ + "S4_"),
+    ("", 1, WRITTEN),
+    ("_Tensor", 2, WRITTEN + "RKS2_"),
+)
 cdef dict OWN_SIGNATURES = {
-    "add": ("_Tensor", 2, "S4_RKN3c106ScalarE"),
-    "sub": ("_Tensor", 2, "S4_RKN3c106ScalarE"),
-    "where": ("_self", 3, "S4_S4_"),
-    "index_select": ("", 3, "lS4_"),  # only along dimension 0, which `call` takes as None
-    "clone": ("", 1, "St8optionalIN3c1012MemoryFormatEE"),  # zero leaves it out
+    **dict.fromkeys(["add", "sub"], ("_Tensor", 2, READ + "S4_" + SCALAR)),
+    **dict.fromkeys(["add_", "sub_"], ("_Tensor", 2, WRITTEN + "RKS2_" + SCALAR)),
+    **dict.fromkeys(["stack", "concat"], ("", 2, LIST + "l")),
+    "where": ("_self", 3, READ + "S4_S4_"),
+    "index_select": ("", 3, READ + "lS4_"),
+    "unsqueeze": ("", 2, READ + "l"),
+    # A last parameter of zero is False, or left out.
+    "copy_": ("", 2, WRITTEN + "RKS2_b"),
+    "clone": ("", 1, READ + "St8optionalIN3c1012MemoryFormatEE"),
 }
 
 
@@ -75,9 +88,9 @@ cdef class Operator:
     """For a name whose result is one tensor: a mangled name does not spell that out."""
 
     def __init__(self, str name):
-        self.name, self.arity = name, -1
-        self.takes_alpha = name in ("add", "sub")
-        self.takes_number = name in ("add", "sub", "mul", "div")
+        self.name, self.arity, self.in_place = name, -1, name.endswith("_")
+        self.takes_alpha = name.rstrip("_") in ("add", "sub")
+        self.takes_number = name.rstrip("_") in ("add", "sub", "mul", "div")
 
     cdef bint exists(self) except -1:
         if self.arity < 0:
@@ -92,25 +105,47 @@ cdef class Operator:
         for signature in SIGNATURES if own is None else (own,):
             overload, arity, parameters = signature
             name = self.name + overload
-            mangled = f"_ZN2at4_ops{len(name)}{name}4callERKNS_6TensorE{parameters}"
+            mangled = f"_ZN2at4_ops{len(name)}{name}4callE{parameters}"
             self.function = address_of(mangled)
             if self.function != NULL:
                 break
         if self.function != NULL and self.takes_alpha:
             with plain_torch():
-                one = torch.ones(1, device="cpu")
-                if self.call([one, one]).item() != getattr(one, self.name)(one).item():
+                ours, theirs, one = torch.ones(3, device="cpu").split(1)
+                if self.call([ours, one]).item() != getattr(theirs, self.name)(one).item():
                     return 0
         self.arity = 0 if self.function == NULL else arity
         return 0
 
-    cdef object call(self, list tensors):
+    cdef object call(self, list values):
+        """They are tensors and integers."""
         cdef void* arguments[3]
         cdef Py_ssize_t k
         arguments[1], arguments[2] = NULL, <void*>scalar_one if self.takes_alpha else NULL
-        for k in range(len(tensors)):
-            arguments[k] = NULL if tensors[k] is None else as_argument(tensors[k])
+        for k in range(len(values)):
+            is_integer = type(values[k]) is int
+            arguments[k] = <void*><int64_t>values[k] if is_integer else as_argument(values[k])
+        if self.in_place:
+            (<InPlace>self.function)(arguments[0], arguments[1], arguments[2])
+            return values[0]
         cdef Returned made = (<Function>self.function)(arguments[0], arguments[1], arguments[2])
+        return torch_access().symbols.wrap(&made)
+
+    cdef object join(self, list tensors, int64_t dim):
+        """For `stack` and `concat`. None unless all are small."""
+        cdef vector[void*] impls
+        cdef Leaf leaf
+        cdef int64_t numel = 0
+        for tensor in tensors:
+            if not describe_small(tensor, &leaf):
+                return None
+            numel += leaf.numel
+            impls.push_back((<void**>as_argument(tensor))[0])
+        if numel > MAX_NUMEL or not self.exists():
+            return None
+        cdef Returned made = (<Function>self.function)(
+            impls.data(), <void*>impls.size(), <void*>dim
+        )
         return torch_access().symbols.wrap(&made)
 
     cdef bint read_operands(self, Call call, size_t position, list operands, list made) except -1:
@@ -123,7 +158,9 @@ cdef class Operator:
         for k in range(self.arity):
             value = operands[k]
             if is_plain_type(value):
-                if not describe(value, &leaves[k], &without_grad) or leaves[k].numel > MAX_NUMEL:
+                if not describe_small(value, &leaves[k]):
+                    return False
+                if self.in_place and leaves[k].dtype != leaves[0].dtype:  # the binding may warn
                     return False
                 ndim = max(ndim, leaves[k].ndim)
                 continue
@@ -172,6 +209,13 @@ cdef class Operator:
             errors.add_path(error, call.structure.path(i))
             raise
         return 0
+
+
+cdef bint describe_small(tensor, Leaf* leaf) except -1:
+    cdef Mode without_grad = Mode(False, False)
+    if not is_plain_type(tensor) or not describe(tensor, leaf, &without_grad):
+        return False
+    return leaf.numel <= MAX_NUMEL
 
 
 cdef object scalar_like(Leaf* leaf, Leaf* number):

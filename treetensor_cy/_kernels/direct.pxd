@@ -1,4 +1,5 @@
 from libc.stdint cimport int64_t
+from libcpp.vector cimport vector
 
 from treetensor_cy._kernels.descriptor cimport DType, Leaf
 from treetensor_cy._kernels.loops cimport Ufunc
@@ -28,12 +29,17 @@ cdef struct Task:
     DType dtype    # in which it computes
     DType result
     bint is_flat   # all inputs have the lead's strides, which are not row-major, or are scalars
+    bint is_half   # it has no loop, and was planned as float32 only to see that it cannot fail
 
 
 cdef struct Job:
     Argument arguments[3]
     bint in_place
     DType cast_to
+    # The last choice of dtypes, which most positions repeat.
+    int last_types
+    DType last_dtype
+    DType last_result
 
 
 cdef class Loop:
@@ -52,4 +58,5 @@ cdef class Loop:
     cdef bint accepts(self, Job* job, Leaf* inputs, DType dtype) noexcept
     cdef bint compute(self, Job* job, Task* task, char* out) noexcept
     cdef int run(self, Call call, Mode* mode, DType cast_to) except -1
+    cdef bint tasks_are_apart(self, Call call, vector[Task]& tasks) noexcept
     cdef bint run_in_place(self, Call call, Mode* mode) except -1

@@ -6,11 +6,11 @@ whatever torch would refuse, stays pending.
 
 cimport cython
 from libc.string cimport memmove
-from libcpp.vector cimport vector
 
 from treetensor_cy._kernels cimport loops
 from treetensor_cy._kernels.copying cimport is_readable, read_all
 from treetensor_cy._kernels.descriptor cimport (
+    BFLOAT16,
     BOOL,
     FLOAT16,
     FLOAT32,
@@ -20,7 +20,7 @@ from treetensor_cy._kernels.descriptor cimport (
     MAX_DIMS,
     UNKNOWN,
 )
-from treetensor_cy._kernels.hazards cimport find_shared
+from treetensor_cy._kernels.hazards cimport are_apart, find_shared
 from treetensor_cy._kernels.leaf cimport (
     bump_version,
     can_write,
@@ -53,6 +53,8 @@ cdef double SCRATCH[5][MAX_NUMEL]
 # Each call in place hands the memory of its plan on to the next.
 cdef vector[Task] spare_tasks
 cdef size_t MAX_SPARE_TASKS = 256
+ctypedef Leaf* LeafPointer
+cdef vector[LeafPointer] memory
 cdef DType PROMOTED[16][16]
 cdef tuple TAKES_A_NUMBER_FIRST = (operator.add, operator.sub, operator.mul)
 
@@ -144,6 +146,15 @@ cdef DType result_type(Leaf* inputs, int first, int stop) except? UNKNOWN:
         if category(by_rank[rank]) > category(result):
             result = default_float() if rank == 2 and by_rank[2] == FLOAT64 else by_rank[rank]
     return result
+
+
+cdef inline int types_of(Task* task, int arity) noexcept:
+    """All that the choice of dtypes depends on, and that may differ between positions."""
+    cdef int types = 1 + task.lead, k
+    for k in range(arity):
+        types = types << 5 | <int>task.inputs[k].dtype << 1
+        types |= task.inputs[k].data != NULL and task.inputs[k].ndim == 0
+    return types
 
 
 cdef inline int64_t size_at(Leaf* leaf, bint is_leading, int dim, int ndim) noexcept:
@@ -324,7 +335,17 @@ cdef class Loop:
                 task.lead = k
         if job.in_place or self.form == COPY or self.keeps_dtype:
             task.lead = 2 if self.keeps_dtype else 0
-        if not self.choose_dtypes(job, task) or not find_layout(job, task, self.arity):
+        task.is_half = job.in_place and self.form == UFUNC and is_half(&task.inputs[0])
+        for k in range(self.arity if task.is_half else 0):
+            if is_half(&task.inputs[k]):
+                task.inputs[k].dtype = FLOAT32
+        cdef int types = 0 if self.fills else types_of(task, self.arity)  # a fill must also fit
+        if types == 0 or types != job.last_types:
+            if not self.choose_dtypes(job, task):
+                return False
+            job.last_types, job.last_dtype, job.last_result = types, task.dtype, task.result
+        task.dtype, task.result = job.last_dtype, job.last_result
+        if not find_layout(job, task, self.arity):
             return False
         return job.in_place or not (self.keeps_dtype and task.is_flat)  # torch's is row-major
 
@@ -428,7 +449,7 @@ cdef class Loop:
         cdef char* out
         cdef size_t i
         cdef Mode without_grad = Mode(False, mode.inference)
-        job.in_place, job.cast_to = False, cast_to
+        job.in_place, job.cast_to, job.last_types = False, cast_to, 0
         mode = &without_grad if self.has_no_gradient else mode
         if not self.read_arguments(call, &job, mode):
             return 0
@@ -444,6 +465,21 @@ cdef class Loop:
                 call.settle(i, result)
         return 0
 
+    cdef bint tasks_are_apart(self, Call call, vector[Task]& tasks) noexcept:
+        """From the leaves as they were described for the plan."""
+        cdef size_t i, written = 0
+        cdef int k, first = self.arity - 1 if self.keeps_dtype else 0
+        memory.clear()
+        for i in range(call.pending.size()):
+            if call.pending[i]:
+                memory.push_back(&tasks[i].inputs[first])
+                written += 1
+        for i in range(call.pending.size()):
+            for k in range(self.arity if call.pending[i] else 0):
+                if k != first and tasks[i].inputs[k].data != NULL:
+                    memory.push_back(&tasks[i].inputs[k])
+        return are_apart(memory.data(), written, memory.size())
+
     cdef bint run_in_place(self, Call call, Mode* mode) except -1:
         """If no write can fail, make the small ones and return True. Else do nothing."""
         cdef Job job
@@ -451,7 +487,7 @@ cdef class Loop:
         cdef Leaf* lead
         cdef size_t i
         cdef list targets = call.leaves[0]
-        job.in_place, job.cast_to = True, UNKNOWN
+        job.in_place, job.cast_to, job.last_types = True, UNKNOWN, 0
         if call.places[0].argument != 0 or not self.read_arguments(call, &job, mode):
             return False
         cdef vector[Task] tasks
@@ -464,11 +500,11 @@ cdef class Loop:
                 and can_write(targets[i], &tasks[i].inputs[tasks[i].lead])
             ):
                 return False
-        if find_shared(call, True, shared):
+        if not self.tasks_are_apart(call, tasks) and find_shared(call, True, shared):
             return False
         for i in range(call.pending.size()):
             lead = &tasks[i].inputs[tasks[i].lead] if call.pending[i] else NULL
-            if lead != NULL and lead.numel <= MAX_NUMEL:
+            if lead != NULL and lead.numel <= MAX_NUMEL and not tasks[i].is_half:
                 self.compute(&job, &tasks[i], lead.data)
                 bump_version(targets[i])
                 call.pending[i] = 0
@@ -479,6 +515,10 @@ cdef class Loop:
 
 cdef inline bint is_larger(Leaf* left, Leaf* right) noexcept:
     return left.numel > right.numel or (left.numel == right.numel and left.ndim > right.ndim)
+
+
+cdef inline bint is_half(Leaf* leaf) noexcept:
+    return leaf.dtype == FLOAT16 or leaf.dtype == BFLOAT16
 
 
 cdef inline bint is_number(Leaf* leaf) noexcept:

@@ -18,5 +18,9 @@ class Clone(Kernel):
 
 class Update(Kernel):
     def __init__(
-        self, foreach: Foreach | None = None, loop: Loop | None = None, packs: bool = True
+        self,
+        foreach: Foreach | None = None,
+        loop: Loop | None = None,
+        aten: Operator | None = None,
+        packs: bool = True,
     ) -> None: ...

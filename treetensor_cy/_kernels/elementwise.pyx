@@ -178,13 +178,16 @@ cdef class Clone(Kernel):
 cdef class PlannedUpdate(Planned):
     cdef Planned packed
     cdef Foreach foreach
+    cdef Operator aten
     cdef Call call
     cdef Mode mode
 
     cdef int commit(self) except -1:
         if self.packed is not None:
             self.packed.commit()
-        return 0 if self.foreach is None else self.foreach.run(self.call, &self.mode, True)
+        if self.foreach is not None:
+            self.foreach.run(self.call, &self.mode, True)
+        return 0 if self.aten is None else self.aten.run(self.call, &self.mode)
 
 
 @cython.final
@@ -193,10 +196,12 @@ cdef class Update(Kernel):
 
     cdef Foreach foreach
     cdef Loop loop
+    cdef Operator aten
     cdef bint packs
 
-    def __init__(self, Foreach foreach=None, Loop loop=None, bint packs=True):
+    def __init__(self, Foreach foreach=None, Loop loop=None, Operator aten=None, bint packs=True):
         self.reads_packs, self.foreach, self.loop, self.packs = packs, foreach, loop, packs
+        self.aten = aten
 
     cdef bint run_loop(self, Call call, Mode* mode) except -1:
         if not call.labels or self.loop.name != "copy":
@@ -233,7 +238,7 @@ cdef class Update(Kernel):
             for i in range(shared.size() if any_shared else 0):
                 call.pending[i] |= shared[i]
             planned.foreach = None if any_shared else self.foreach
-            call.planned = planned
+            planned.aten, call.planned = self.aten, planned
         cdef bint others_go_first = planned is not None and planned.packed is not None
         if not any_shared and (call.pending.size() == 1 or not call.has_pending()):
             call.is_vouched_for = True

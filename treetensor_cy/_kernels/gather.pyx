@@ -42,7 +42,8 @@ cdef enum:
     # Rows of a leaf this large may well not be in the cache, so they are asked for in advance.
     MIN_PREFETCHED_BYTES = 1 << 16
     MAX_PREFETCHED_ROW = 1024
-    ROWS_AHEAD = 24
+    MAX_ROWS_AHEAD = 128
+    MAX_BYTES_AHEAD = 1 << 14  # they have to stay in the first cache until they are copied
     MAX_DIRECT_BYTES = 1 << 17  # beyond this, torch's binding lets other threads run
 
 cdef Operator INDEX_SELECT = Operator("index_select")
@@ -56,7 +57,7 @@ cdef inline void copy_rows(char* out, Leaf* leaf, Selection selection, int64_t s
         for i in range(count):
             copy_bytes(out + i * size, source + rows[i] * stride, size)
         return
-    cdef int64_t lead = min(<int64_t>ROWS_AHEAD, count)
+    cdef int64_t lead = min(<int64_t>MAX_ROWS_AHEAD, MAX_BYTES_AHEAD // size, count)
     for i in range(-lead, count):
         if i + lead < count:
             prefetch_all(source + rows[i + lead] * stride, size)
@@ -124,7 +125,7 @@ cdef object rows_of(Selection selection):
 
 cdef object index_select(tensor, rows, double size):
     if size <= MAX_DIRECT_BYTES and INDEX_SELECT.exists():
-        return INDEX_SELECT.call([tensor, None, rows])
+        return INDEX_SELECT.call([tensor, 0, rows])
     return tensor.index_select(0, rows)
 
 

@@ -25,11 +25,19 @@ cdef struct Span:
 cdef size_t MAX_UNSORTED_SPANS = 32
 # Every type has been classified by the time it is filled, so no Python code runs meanwhile.
 cdef vector[Span] spans
+# A training loop writes the same leaves again and again, and checking an order beats sorting.
+cdef size_t ORDERS = 13, MAX_REMEMBERED_SPANS = 4096
+cdef vector[vector[size_t]] orders = vector[vector[size_t]](ORDERS)
 
 
 cdef cppclass StartsBefore:
     bint compare "operator()"(const Span& left, const Span& right) noexcept nogil:
         return left.start < right.start
+
+
+cdef cppclass IsEarlier:
+    bint compare "operator()"(size_t left, size_t right) noexcept nogil:
+        return spans[left].start < spans[right].start
 
 
 cdef bint add_span(Call call, obj, Py_ssize_t position, bint written) except -1:
@@ -45,7 +53,8 @@ cdef bint add_span(Call call, obj, Py_ssize_t position, bint written) except -1:
 
 cdef inline void add_extent(Leaf* leaf, Py_ssize_t position, bint written) noexcept:
     cdef size_t start, stop
-    if leaf.numel > 0 and leaf.origin != FROM_PACK and leaf.data != <char*>leaf.scratch:
+    cdef bint is_number = leaf.origin == FROM_NUMBER or leaf.data == <char*>leaf.scratch
+    if leaf.numel > 0 and leaf.origin != FROM_PACK and not is_number:
         find_extent(leaf, &start, &stop)
         spans.push_back(Span(start, stop, position, written))
 
@@ -56,18 +65,46 @@ cdef bint are_apart(Leaf** leaves, size_t written, size_t count) noexcept:
     spans.clear()
     for i in range(count):
         add_extent(leaves[i], i, i < written)
-    return none_overlap(spans)
+    return are_plainly_apart()
 
 
-cdef bint none_overlap(vector[Span]& spans) noexcept:
+cdef bint are_plainly_apart() noexcept:
     """For a few spans, comparing all pairs is quicker than sorting."""
     cdef size_t i, k
     cdef bint overlap = False
+    if spans.size() > MAX_UNSORTED_SPANS:
+        return spans.size() <= MAX_REMEMBERED_SPANS and are_apart_when_sorted()
     for i in range(spans.size()):
         if spans[i].written:
             for k in range(i + 1, spans.size()):
                 overlap |= (spans[i].start < spans[k].stop) & (spans[k].start < spans[i].stop)
     return not overlap
+
+
+cdef bint are_apart_when_sorted() noexcept:
+    cdef vector[size_t]* order = &orders[(spans[0].start + spans.size()) % ORDERS]
+    cdef IsEarlier by_start
+    cdef size_t i
+    if order.size() == spans.size() and are_apart_in(order):
+        return True
+    order.resize(spans.size())
+    for i in range(spans.size()):
+        order[0][i] = i
+    sort(order.begin(), order.end(), by_start)
+    return are_apart_in(order)
+
+
+cdef bint are_apart_in(vector[size_t]* order) noexcept:
+    """True in any order means apart: each written span ends before all the later ones start."""
+    cdef size_t reach = 0, written_reach = 0, number
+    cdef Span* span
+    for number in order[0]:
+        span = &spans[number]
+        if span.start < (reach if span.written else written_reach):
+            return False
+        reach = max(reach, span.stop)
+        written_reach = span.stop if span.written else written_reach
+    return True
 
 
 cdef bint find_shared(Call call, bint same_place_is_safe, vector[char]& shared) except -1:
@@ -86,7 +123,7 @@ cdef bint find_shared(Call call, bint same_place_is_safe, vector[char]& shared) 
                 located &= add_span(call, item, -1, False)
         elif ARRAY <= tag_of(call.structure.rules, value) <= TENSOR:
             located &= add_span(call, value, -1, False)
-    if located and spans.size() <= MAX_UNSORTED_SPANS and none_overlap(spans):
+    if located and are_plainly_apart():
         return False
     shared.assign(count, not located)
     if not located:

@@ -5,6 +5,7 @@ from libc.stdint cimport int64_t
 from libc.string cimport memcpy
 from libcpp.vector cimport vector
 
+from treetensor_cy._kernels.aten cimport Operator
 from treetensor_cy._kernels.columns cimport join_columns
 from treetensor_cy._kernels.copying cimport copy_bytes, is_readable, read_all
 from treetensor_cy._kernels.descriptor cimport FLOAT32, FLOAT64, FROM_NUMBER, MAX_DIMS, UNKNOWN
@@ -96,9 +97,11 @@ cdef class Join(Kernel):
     """Stack or concatenate the call's operands, which may hold arrays and numbers."""
 
     cdef bint stacking
+    cdef Operator aten
 
     def __init__(self, bint stacking):
         self.reads_packs, self.stacking = True, stacking
+        self.aten = Operator("stack" if stacking else "concat")
 
     cdef int run(self, Call call, family, Mode* mode) except -1:
         cdef Py_ssize_t count = len(call.leaves), k
@@ -124,9 +127,18 @@ cdef class Join(Kernel):
                 result = join_leaves(leaves.data(), count, dim, self.stacking, as_numpy)
                 if result is not None:
                     call.settle(i, result)
+            if call.pending[i] and not call.unusual[i] and not as_numpy:
+                self.join_by_torch(call, i, dim)
         if call.labels and dim == 0 and not call.has_pending():
             join_columns(call, self.stacking)
         return 0
+
+    cdef int join_by_torch(self, Call call, size_t position, int64_t dim) except -1:
+        try:
+            result = self.aten.join([(<list>leaves)[position] for leaves in call.leaves], dim)
+        except (IndexError, RuntimeError):  # the leaves may be ragged; else this comes again
+            return 0
+        return 0 if result is None else call.settle(position, result)
 
 
 def cat_items(list items not None):

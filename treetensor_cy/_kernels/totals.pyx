@@ -18,7 +18,7 @@ from treetensor_cy._kernels.descriptor cimport (
     Leaf,
 )
 from treetensor_cy._kernels.kernel cimport Kernel
-from treetensor_cy._kernels.leaf cimport describe, new_tensor, same_shape
+from treetensor_cy._kernels.leaf cimport describe, new_tensor, same_shape, torch_dtype_of
 from treetensor_cy._kernels.packing cimport join_small
 from treetensor_cy._kernels.torch_state cimport Mode, has_saved_tensor_hooks
 
@@ -26,7 +26,10 @@ import torch
 
 
 # Beyond this, torch's wider vectors make up for its fixed cost.
-cdef int64_t MAX_SUMMED_NUMEL = 8192
+cdef enum:
+    MAX_SUMMED_NUMEL = 8192
+
+cdef double WIDENED[MAX_SUMMED_NUMEL]  # no Python code runs while it is in use
 
 cdef object vector_norm = torch.linalg.vector_norm, torch_sum = torch.sum
 cdef object flatten_all = torch._C._nn.flatten_dense_tensors
@@ -34,7 +37,7 @@ cdef object flatten_all = torch._C._nn.flatten_dense_tensors
 
 @cython.final
 cdef class JoinSmall(Kernel):
-    """With a `name` (sum, mean or norm) it also reduces a tree of plain CPU floats itself."""
+    """With a `name` (sum, mean or norm) it also reduces a tree with plain CPU floats itself."""
 
     cdef str name
     cdef bint pairs
@@ -48,7 +51,7 @@ cdef class JoinSmall(Kernel):
         if len(call.leaves) != 1 + self.pairs:
             return 0
         if self.name is not None and len(call.values) == 1:
-            dtype = common_dtype(call, mode, &count)
+            dtype = common_dtype(call, mode, &count, True)
         if dtype == FLOAT32 or dtype == FLOAT64:
             call.answer = reduce_floats(self.name, call, dtype, count, mode)
         elif self.name is not None and len(call.values) == 1 and mode.grad:
@@ -99,24 +102,36 @@ cdef inline void make_dense(Leaf* leaf, double* room) noexcept:
         leaf.data = <char*>room
 
 
-cdef DType common_dtype(Call call, Mode* mode, int64_t* count) except? UNKNOWN:
+cdef DType common_dtype(Call call, Mode* mode, int64_t* count, bint may_mix) except? UNKNOWN:
+    """If they `may_mix`, small leaves of other dtypes go with the widest."""
     cdef Leaf leaf
-    cdef DType dtype = UNKNOWN
+    cdef DType dtype = UNKNOWN, of_large = UNKNOWN
     cdef size_t i
     for i in range(call.pending.size()):
-        if call.pending[i]:
-            if not describe(call.results[i], &leaf, mode) or dtype not in (UNKNOWN, leaf.dtype):
+        if not call.pending[i]:
+            continue
+        if not describe(call.results[i], &leaf, mode):
+            return UNKNOWN
+        if not may_mix or not is_easily_cast(&leaf):
+            if of_large not in (UNKNOWN, leaf.dtype):
                 return UNKNOWN
-            dtype = leaf.dtype
-            count[0] += leaf.numel
-    return dtype
+            of_large = leaf.dtype
+        dtype = max(dtype, leaf.dtype)
+        count[0] += leaf.numel
+    return dtype if of_large in (UNKNOWN, dtype) else UNKNOWN
+
+
+cdef inline bint is_easily_cast(Leaf* leaf) noexcept:
+    if not loops.has_loops(leaf.dtype) and leaf.origin == FROM_PACK:
+        return False
+    return leaf.dense and leaf.numel <= MAX_SUMMED_NUMEL
 
 
 cdef object reduce_with_gradient(str name, Call call, Mode* mode):
     """Of a few small floating leaves, by way of their concatenation; else None."""
     cdef Mode without_grad = Mode(False, mode.inference)
     cdef int64_t count = 0
-    cdef DType dtype = common_dtype(call, &without_grad, &count)
+    cdef DType dtype = common_dtype(call, &without_grad, &count, False)
     if dtype not in (FLOAT32, FLOAT64) or count > MAX_SUMMED_NUMEL or not call.peeked.empty():
         return None
     if has_saved_tensor_hooks():
@@ -139,6 +154,12 @@ cdef object reduce_floats(str name, Call call, DType dtype, int64_t count, Mode*
             partial = (vector_norm if is_norm else torch_sum)(call.results[i]).item()
             total += partial * partial if is_norm else partial
             continue
+        if leaf.dtype != dtype and loops.has_loops(leaf.dtype):
+            loops.cast(<char*>WIDENED, dtype, leaf.data, leaf.dtype, leaf.numel)
+            leaf.data = <char*>WIDENED
+        elif leaf.dtype != dtype:
+            widened = call.results[i].to(torch_dtype_of(dtype))
+            describe(widened, &leaf, mode)
         make_dense(&leaf, unstrided)
         total += loops.total(leaf.data, leaf.numel, dtype, is_norm)
     if is_norm:

@@ -9,6 +9,7 @@ from cpython.tuple cimport PyTuple_GET_ITEM
 from libc.stdint cimport int64_t
 from libcpp.vector cimport vector
 
+from treetensor_cy._kernels.aten cimport Operator, describe_small
 from treetensor_cy._kernels.cells cimport showing_less
 from treetensor_cy._kernels.columns cimport (
     column_view,
@@ -41,6 +42,7 @@ from treetensor_cy._walk import containers
 
 
 cdef Rules RULES = containers.TREE_RULES
+cdef Operator ATEN_UNSQUEEZE = Operator("unsqueeze")
 
 cdef enum Change:
     INDEX
@@ -393,10 +395,24 @@ cdef class View(Kernel):
         if not read_numbers(call, &request, self.keywords):
             return 0
         if self.change < UNBIND:
-            return make_views(call, &request, None, mode)
+            make_views(call, &request, None, mode)
+            return unsqueeze_others(call, request.numbers[0]) if self.change == UNSQUEEZE else 0
         if is_plain_call(call) and (self.change == UNBIND or request.numbers[0] > 0):
             call.answer = split(call, &request, family, mode)
         return 0
+
+
+cdef int unsqueeze_others(Call call, int64_t dim) except -1:
+    """A leaf that records gradients needs the operator itself, for its `grad_fn`."""
+    cdef Leaf leaf
+    cdef size_t i
+    if not call.has_pending() or not is_plain_call(call) or not ATEN_UNSQUEEZE.exists():
+        return 0
+    for i in range(call.pending.size()):
+        if call.pending[i] and describe_small(call.results[i], &leaf):
+            if wrapped(dim, leaf.ndim + 1) >= 0:
+                call.settle(i, ATEN_UNSQUEEZE.call([call.results[i], dim]))
+    return 0
 
 
 cdef object split(Call call, Request* request, family, Mode* mode):

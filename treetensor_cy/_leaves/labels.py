@@ -16,7 +16,7 @@ from .._table.moves import Joins, padded, widened
 from .._table.operation import Action
 from .._walk import containers, errors, paths, walk
 from .._walk.call import Call
-from .._walk.containers import ARRAY, TENSOR
+from .._walk.containers import ARRAY, TENSOR, PerOutput
 from . import pins
 from .column import (
     Column,
@@ -31,7 +31,7 @@ from .column import (
     to_cells,
 )
 from .convert import NUMERIC_KINDS, convert_leaves, holds_only_numbers, to_leaf
-from .protocol import Commit, Facts, LabelKind, PerOutput, Replacement, plain_value
+from .protocol import Commit, Facts, LabelKind, Replacement, plain_value
 from .rows import Misaligned, RowChange
 
 _PLAIN_DATA = {torch.Tensor, np.ndarray}

@@ -31,10 +31,6 @@ class Replacement(NamedTuple):
     leaf: Any
 
 
-class PerOutput(tuple):
-    """A label for each output of an operation that has several."""
-
-
 class LeafKind:
     name: str  # in stored files
     types: tuple[type, ...]

@@ -19,11 +19,11 @@ from treetensor_cy._walk.call cimport bind_call, holds_tree, recycle
 from treetensor_cy._walk.node cimport open_node, pack_of
 from treetensor_cy._walk.tags cimport DICT, TENSOR, TREE, Rules, tag_of
 
-from treetensor_cy._leaves.protocol import PerOutput
 from treetensor_cy._ops.procedure import check_lists_have_rows, first_argument_first
 from treetensor_cy._ops.procedures import PROCEDURES
 from treetensor_cy._table.rules import Along
 from treetensor_cy._walk import containers, errors
+from treetensor_cy._walk.containers import PerOutput
 
 
 cdef extern from "Python.h":
@@ -193,9 +193,9 @@ cdef class Executor:
             call.run(call.target)
             return 0
         # No Python code runs from here on, unless a leaf brings its own, so no signal can stop it.
-        if call.planned is not None:
-            call.planned.commit()
         try:
+            if call.planned is not None:
+                call.planned.commit()
             call.run(call.target)
         except Exception as error:
             self.procedure.report_written(call, error)
@@ -233,8 +233,9 @@ cdef class Executor:
         if call.has_packed_results:
             result = packed_tree(call.structure, self.family, call.results, None)
         elif not call.results_are_data:
-            call.was_seen = True
-            return self.procedure.finish(call)
+            result = call.build_each(self.family)
+            call.was_seen |= result is None
+            return result or self.procedure.finish(call)
         elif call.labels:
             result = build_rows(call.structure, call.results, call.labels, self.family)
         else:

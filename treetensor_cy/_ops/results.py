@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from .._kernels.columns import link_constants
 from .._kernels.links import build_rows
-from .._leaves.protocol import PerOutput
 from .._walk import errors
 from .._walk.call import Call
-from .._walk.containers import is_namedtuple, is_return_type
+from .._walk.containers import PerOutput, like_outputs
 
 
 def assemble(call: Call, several: bool = False) -> Any:
@@ -20,14 +18,8 @@ def assemble(call: Call, several: bool = False) -> Any:
 
     `several` says that even an empty result is a tuple of outputs.
     """
-    is_even = not call.labels or all(type(call.results[i]) is PerOutput for i in call.labels)
-    trees = call.build_each(call.op.library.tree) if is_even else None
-    if trees:
-        for result in call.results:
-            if type(result) is not PerOutput:
-                return _like_outputs(result, trees)
-        return trees
-    return _combine(call, call.results, set(call.labels), several)
+    trees = call.build_each(call.op.library.tree)
+    return trees or _combine(call, call.results, set(call.labels), several)
 
 
 def _combine(call: Call, results: list[Any], labels: set[int], several: bool = False) -> Any:
@@ -41,7 +33,7 @@ def _combine(call: Call, results: list[Any], labels: set[int], several: bool = F
         return tree
     if several or any(_is_outputs(result, library.data_types) for result in computed):
         trees = [_combine(call, leaves, labels) for leaves in _by_output(call, results, labels)]
-        return _like_outputs(computed[0] if computed else (), trees)
+        return like_outputs(computed[0] if computed else (), trees)
     all_sizes = all(isinstance(result, torch.Size) for result in computed)
     return call.structure.build(results, library.sizes if all_sizes else library.values)
 
@@ -69,10 +61,3 @@ def _by_output(call: Call, results: list[Any], labels: set[int]) -> list[list[An
         for position, result in enumerate(results)
     ]
     return [list(leaves) for leaves in zip(*rows)]
-
-
-def _like_outputs(example: Any, trees: Sequence[Any]) -> Any:
-    cls = type(example)
-    if is_return_type(cls):
-        return cls(trees)
-    return cls(*trees) if cls is not tuple and is_namedtuple(cls) else tuple(trees)

@@ -91,7 +91,7 @@ def declare_elementwise(
         loop = Loop(name) if name in LOOPS else None
         kernel = elementwise.Elementwise(torchs(name), loop, Operator(name))
         declare(name, rule, kernel=kernel if packs else None)
-        update = elementwise.Update(torchs(name + "_"), loop, packs)
+        update = elementwise.Update(torchs(name + "_"), loop, Operator(name + "_"), packs)
         declare(name + "_", rule, Action.UPDATE, kernel=update, can_rehearse=True)
 
 
@@ -427,7 +427,7 @@ declare(
     "copy_",
     ELEMENTWISE,
     Action.COPY,
-    kernel=elementwise.Update(_COPY, Loop("copy")),
+    kernel=elementwise.Update(_COPY, Loop("copy"), Operator("copy_")),
     can_rehearse=True,
 )
 declare("np/copyto", ELEMENTWISE, Action.COPY)

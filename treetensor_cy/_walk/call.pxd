@@ -59,6 +59,7 @@ cdef class Call:
     cdef int settle(self, Py_ssize_t position, result) except -1
     cdef bint has_pending(self) noexcept
     cpdef bint has_cell(self, Py_ssize_t operand, Py_ssize_t position) except -1
+    cpdef object build_each(self, family)
     cpdef open(self)
     cpdef open_pending(self)
     cpdef run(self, target, list only=*)

@@ -2,8 +2,10 @@
 
 cimport cython
 from cpython.list cimport PyList_GET_ITEM
-from cpython.object cimport PyObject
+from cpython.object cimport Py_SIZE, PyObject
+from cpython.ref cimport Py_DECREF, Py_INCREF
 from cpython.sequence cimport PySequence_Fast_ITEMS
+from cpython.tuple cimport PyTuple_GET_ITEM, PyTuple_SET_ITEM
 
 from treetensor_cy._walk.tags cimport (
     ARRAY,
@@ -26,20 +28,27 @@ from treetensor_cy._walk.structure cimport Packed, StandIn, is_cell, is_dict_cel
 import operator
 
 from treetensor_cy._walk import containers, errors
-from treetensor_cy._walk.containers import is_tuple_of_parts
+from treetensor_cy._walk.containers import is_tuple_of_parts, like_outputs
 
 
 cdef extern from "Python.h":
+    ctypedef object (*WithKeywords "PyCFunctionWithKeywords")(PyObject*, object, PyObject*)
+    int METH_VARARGS, METH_KEYWORDS, METH_STATIC
+    bint PyCFunction_CheckExact(object)
+    int PyCFunction_GET_FLAGS(object)
+    void* PyCFunction_GET_FUNCTION(object)
+    PyObject* PyCFunction_GET_SELF(object)
     object PyObject_Vectorcall(object, PyObject**, size_t, PyObject*)
     object PyObject_VectorcallMethod(object, PyObject**, size_t, PyObject*)
 
 
 cdef Rules TREE_RULES = containers.TREE_RULES
-cdef object Leading = containers.Leading
+cdef object Leading = containers.Leading, PerOutput = containers.PerOutput
 cdef object getitem = operator.getitem
 
 # Making a call's objects would take longer than the work on a small tree, so they are used again.
 cdef Call spare_call = None
+cdef tuple spare_tuple = None
 cdef size_t MAX_RECYCLED_LEAVES = 256
 
 
@@ -86,6 +95,54 @@ cdef inline bint takes_cells(leaf) except -1:
 
 cdef inline Packed peek_at(obj):
     return <Packed>pack_of(obj) if tag_of(TREE_RULES, obj) == TREE else None
+
+
+cdef inline bint takes_a_tuple(function) noexcept:
+    """As torch's functions do. Python would make a new one for each call."""
+    if not PyCFunction_CheckExact(function):
+        return False
+    return PyCFunction_GET_FLAGS(function) & ~METH_STATIC == METH_VARARGS | METH_KEYWORDS
+
+
+cdef inline object call_on(function, leaf):
+    global spare_tuple
+    cdef tuple args = spare_tuple or tuple([None])
+    spare_tuple = None
+    swap_in(args, leaf)
+    result = (<WithKeywords>PyCFunction_GET_FUNCTION(function))(
+        PyCFunction_GET_SELF(function), args, NULL
+    )
+    if is_only_mine(args):
+        swap_in(args, None)
+        spare_tuple = args
+    return result
+
+
+cdef inline void swap_in(tuple args, value) noexcept:
+    cdef PyObject* old = PyTuple_GET_ITEM(args, 0)
+    Py_INCREF(value)
+    PyTuple_SET_ITEM(args, 0, value)
+    Py_DECREF(<object>old)
+
+
+cdef inline object call_with(target, list values, tuple keywords):
+    """`target` is a function, or the name of a method."""
+    cdef size_t positional = len(values)
+    cdef PyObject* names = NULL
+    if keywords is not None:
+        positional -= len(keywords)
+        names = <PyObject*>keywords
+    if type(target) is str:
+        if positional == 0:
+            raise TypeError(f"{target}() needs a tensor to be called on")
+        return PyObject_VectorcallMethod(
+            target, PySequence_Fast_ITEMS(values), positional, names
+        )
+    if <size_t>len(values) == positional == 1 and takes_a_tuple(target):
+        return call_on(target, values[0])
+    if target is getitem and positional == 2:
+        return values[0][values[1]]
+    return PyObject_Vectorcall(target, PySequence_Fast_ITEMS(values), positional, names)
 
 
 cdef class Planned:
@@ -263,20 +320,7 @@ cdef class Call:
         return 0
 
     cdef object invoke(self, target, list values):
-        cdef size_t positional = len(values)
-        cdef PyObject* names = NULL
-        if self.keywords is not None:
-            positional -= len(self.keywords)
-            names = <PyObject*>self.keywords
-        if type(target) is str:
-            if positional == 0:
-                raise TypeError(f"{target}() needs a tensor to be called on")
-            return PyObject_VectorcallMethod(
-                target, PySequence_Fast_ITEMS(values), positional, names
-            )
-        if target is getitem and positional == 2:
-            return values[0][values[1]]
-        return PyObject_Vectorcall(target, PySequence_Fast_ITEMS(values), positional, names)
+        return call_with(target, values, self.keywords)
 
     cdef int settle(self, Py_ssize_t position, result) except -1:
         replace(self.results, position, <PyObject*>result)
@@ -301,7 +345,7 @@ cdef class Call:
                         self.fill(values, self.leaves, i)
                     else:
                         replace(values, 0, PyList_GET_ITEM(alone, i))
-                    result = self.invoke(target, values)
+                    result = call_with(target, values, self.keywords)
                     self.results_are_data &= tag_of(TREE_RULES, result) == self.binding.data_tag
                     self.settle(i, result)
         except Exception as error:
@@ -373,21 +417,27 @@ cdef class Call:
             raise ValueError("expected one leaf per operand")
         return split_values(values, self.keywords)
 
-    def build_each(self, family):
+    cpdef object build_each(self, family):
         """One tree per output, if all results are tuples of as many tensors or Columns."""
         cdef list leaves = list(self.results), trees = []
-        cdef Py_ssize_t i, k
-        for result in self.results:
-            if not isinstance(result, tuple) or len(result) != len(self.results[0]):
+        cdef Py_ssize_t i, k, count = 0
+        example = ()
+        for i in range(len(leaves)):
+            if not isinstance(leaves[i], tuple) or (i > 0 and Py_SIZE(leaves[i]) != count):
                 return None
-        for k in range(len(self.results[0]) if leaves else 0):
+            count = Py_SIZE(leaves[i])
+            example = example if type(leaves[i]) is PerOutput else example or leaves[i]
+        for i in self.labels:
+            if type(leaves[i]) is not PerOutput:
+                return None
+        for k in range(count):
             for i in range(len(leaves)):
-                leaf = self.results[i][k]
+                leaf = <object>PyTuple_GET_ITEM(self.results[i], k)
                 if tag_of(TREE_RULES, leaf) not in (self.binding.data_tag, COLUMN):
                     return None
                 replace(leaves, i, <PyObject*>leaf)
             trees.append(self.structure.build(leaves, family))
-        return tuple(trees)
+        return like_outputs(example, trees) if trees else None
 
     def build(self, family):
         return self.structure.build(self.results, family)

@@ -55,6 +55,10 @@ class PerBatch:
         raise NotImplementedError
 
 
+class PerOutput(tuple):
+    """A label for each output of an operation that has several."""
+
+
 class Leading:
     """An operand that lines up with the first dimensions of each leaf."""
 
@@ -140,6 +144,14 @@ def is_return_type(cls: type) -> bool:
 
 def is_namedtuple(cls: type) -> bool:
     return issubclass(cls, tuple) and hasattr(cls, "_fields") and hasattr(cls, "_make")
+
+
+def like_outputs(example: Any, trees: Sequence[Any]) -> Any:
+    """In a tuple of the type that torch or numpy gave for a leaf."""
+    cls = type(example)
+    if is_return_type(cls):
+        return cls(trees)
+    return cls(*trees) if cls is not tuple and is_namedtuple(cls) else tuple(trees)
 
 
 def have_same_fields(left: Any, right: Any) -> bool:

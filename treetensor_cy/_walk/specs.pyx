@@ -5,7 +5,7 @@ from cpython.object cimport PyObject
 from treetensor_cy._walk.tags cimport CONSTANT, Rules
 from treetensor_cy._walk.lists cimport replace
 from treetensor_cy._walk.match cimport Matcher, new_matcher
-from treetensor_cy._walk.structure cimport Entry, Structure, new_structure
+from treetensor_cy._walk.structure cimport Entry, Structure, add_entry, new_structure
 
 from treetensor_cy._walk import containers, errors
 from treetensor_cy._walk.stored_names import stored_as
@@ -127,7 +127,7 @@ def restore_spec(folded):
 cdef int restore_node(TreeSpec spec, folded, key, bint has_key, int depth) except -1:
     cdef Py_ssize_t at = spec.entries.size()
     spec.owned.append(key)
-    cdef Entry* entry = spec.add_entry(<PyObject*>key if has_key else NULL, spec.num_leaves)
+    cdef Entry* entry = add_entry(spec, <PyObject*>key if has_key else NULL, spec.num_leaves)
     if folded is None:
         spec.num_leaves += 1
         return 0

@@ -30,7 +30,6 @@ cdef class Structure:
     cdef list read(self, obj, Rules rules, is_leaf)
     cdef list read_into(self, list leaves, obj, Rules rules, is_leaf)
     cdef void clear(self) noexcept
-    cdef Entry* add_entry(self, PyObject* key, Py_ssize_t first) except NULL
     cdef int read_node(self, obj, PyObject* key, list leaves, is_leaf, int depth) except -1
     cdef int check_filled(self) except -1
     cdef Py_ssize_t leaves_end(self, Py_ssize_t at) noexcept
@@ -64,3 +63,11 @@ cdef Structure new_structure()
 cdef object take_apart(container, obj, list context_out)
 cdef bint is_dict_cell(Rules rules, tree, value) except -1
 cdef bint is_cell(Rules rules, cls, leaf) except -1
+
+
+cdef inline Entry* add_entry(Structure structure, PyObject* key, Py_ssize_t first) except NULL:
+    """A leaf, until the caller says otherwise. The pointer lasts until the next entry."""
+    structure.entries.emplace_back()
+    cdef Entry* entry = &structure.entries.back()
+    entry.end, entry.first, entry.key = structure.entries.size(), first, key
+    return entry

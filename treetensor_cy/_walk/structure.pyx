@@ -40,6 +40,8 @@ cdef Rules TREE_RULES = containers.TREE_RULES
 # Most structures live for one call, so each hands its memory on to the next.
 cdef vector[Entry] spare_entries
 cdef size_t MAX_SPARE_ENTRIES = 512
+cdef list spare_owned = None
+cdef Py_ssize_t likely_leaves = 24  # programs read one kind of tree again and again
 
 
 cdef object take_apart(container, obj, list context_out):
@@ -105,19 +107,28 @@ cdef class Structure:
     """The shape of a nested object, without its leaves."""
 
     def __dealloc__(self):
+        global spare_owned
+        cdef bint is_own = self.owned is not None and (<PyObject*>self.owned).ob_refcnt == 1
+        if is_own and self.entries.size() <= MAX_SPARE_ENTRIES:
+            empty(self.owned)
+            spare_owned = self.owned
         if spare_entries.capacity() < self.entries.capacity() <= MAX_SPARE_ENTRIES:
             self.entries.clear()
             self.entries.swap(spare_entries)
 
     cdef list read(self, obj, Rules rules, is_leaf):
-        return self.read_into(roomy_list(24), obj, rules, is_leaf)
+        global likely_leaves
+        cdef list leaves = self.read_into(roomy_list(likely_leaves), obj, rules, is_leaf)
+        likely_leaves = min(max(len(leaves), 24), 256)
+        return leaves
 
     @cython.final
     cdef list read_into(self, list leaves, obj, Rules rules, is_leaf):
+        global spare_owned
         self.rules = rules
         rules.refresh()
         if self.owned is None:
-            self.owned = roomy_list(32)
+            self.owned, spare_owned = roomy_list(32) if spare_owned is None else spare_owned, None
             self.entries.swap(spare_entries)
         self.read_node(obj, NULL, leaves, is_leaf, 0)
         self.num_leaves = len(leaves)
@@ -131,21 +142,13 @@ cdef class Structure:
         empty(self.owned)
 
     @cython.final
-    cdef Entry* add_entry(self, PyObject* key, Py_ssize_t first) except NULL:
-        """A leaf, until the caller says otherwise. The pointer lasts until the next entry."""
-        self.entries.emplace_back()
-        cdef Entry* entry = &self.entries.back()
-        entry.end, entry.first, entry.key = self.entries.size(), first, key
-        return entry
-
-    @cython.final
     cdef int read_node(self, obj, PyObject* key, list leaves, is_leaf, int depth) except -1:
         """Append `obj`. Returns whether it holds data rather than only plain values."""
         cdef int tag = tag_of(self.rules, obj), child_tag
         cdef Py_ssize_t at = self.entries.size(), first = len(leaves), size, i = 0, cursor = 0
         cdef PyObject* child_key
         cdef PyObject* child
-        cdef Entry* node = self.add_entry(key, first)
+        cdef Entry* node = add_entry(self, key, first)
         if is_leaf is not None and is_leaf(obj):
             tag = ARRAY
         if tag < TREE:
@@ -161,7 +164,8 @@ cdef class Structure:
 
         node.tag = tag
         node.cls = <PyObject*>Py_TYPE(obj)
-        push(self.owned, node.cls)
+        if tag == TREE or tag == OTHER:  # the others are built in
+            push(self.owned, node.cls)
         node.mapping = tag == TREE or tag == DICT
         cdef bint holds_data = node.mapping
         if tag == OTHER:
@@ -190,11 +194,11 @@ cdef class Structure:
                     raise errors.bad_key(<object>child_key, self.entry_path(at))
                 child_tag = known_tag(self.rules, child)
                 if child_tag < TREE and is_leaf is None:
-                    self.add_entry(child_key, len(leaves))
+                    add_entry(self, child_key, len(leaves))
                     push(leaves, child)
                     holds_data |= child_tag >= ARRAY
                 elif tag == TREE and stays_whole(self.rules, obj, <object>child_key, <object>child):
-                    self.add_entry(child_key, len(leaves))
+                    add_entry(self, child_key, len(leaves))
                     push(leaves, child)
                 else:
                     value = <object>child
@@ -212,7 +216,7 @@ cdef class Structure:
             self.entries[at].end = self.entries.size()
             return holds_data
         self.entries.resize(at)
-        self.add_entry(key, first)
+        add_entry(self, key, first)
         del leaves[first:]
         leaves.append(obj)
         return False
