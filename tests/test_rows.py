@@ -799,3 +799,18 @@ def test_a_saved_rows_list_stays_its_cell(tmp_path):
     ttorch.save_file(row, tmp_path / "row")
     loaded = ttorch.load_file(tmp_path / "row", schema=Labelled).c
     assert type(loaded) is list and loaded == ["a", "b"]
+
+
+@pytest.mark.parametrize("cls", [ttorch.Tensor, Labelled.from_dict])
+@pytest.mark.parametrize("cell", [1.7e9 + 1, 3, [1, 2], ["a", "b"], {"a": 1.5}])
+def test_a_cell_that_is_replaced_by_its_like_stays_one(cell, cls):
+    batch = ttorch.Tensor({"x": [1.0], "info": cls({"c": ttorch.Column([cell])})})
+    (row,) = torch.utils.data.DataLoader(ttorch.Dataset(batch), batch_size=None)
+    assert type(row.info.c) is type(cell) and row.info.c == cell
+    row.info.c = row["info", "c"] = cell
+    assert row.info.c is cell
+
+
+def test_from_numpy_converts_the_arrays_that_tree_map_left():
+    tree = ttorch.Tensor({"x": [1, 2], "in": {"y": 0.5}})
+    assert_same(ttorch.from_numpy(ttorch.pytree.tree_map(torch.Tensor.numpy, tree)), tree)

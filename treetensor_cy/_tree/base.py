@@ -69,15 +69,6 @@ def copy_nodes(tree: Any, family: Any = None) -> Any:
     return structure.build(leaves, family or type(tree)._family())
 
 
-def cell_keys(node: Any) -> list[str]:
-    """The keys at which a row has a value from a Column, or a tuple with some among its parts."""
-    if not isinstance(node, Node):
-        return []
-    leaves, structure = walk.flatten(node)
-    keys = [structure.path(position)[0] for position in structure.cells(leaves)]
-    return [key for key in keys if not isinstance(walk.children(node)[key], Node)]
-
-
 @yield_to_keys
 class Tree(Node):
     """A mutable mapping from strings to leaves and subtrees.
@@ -134,6 +125,8 @@ class Tree(Node):
     def _adopt(self, path: Path, value: Any) -> Any:
         """The value as it is to stand in this tree."""
         if type(value) is self._ready or isinstance(value, self._family()):
+            return value
+        if paths.replaces_cell(self, path, value):
             return value
         # Converted under its own path, so that an error names the whole of it.
         name = format_path(path)
@@ -305,7 +298,7 @@ class Tree(Node):
         """Merge nested keys. Nothing changes if any value is refused."""
         updates = {**dict(other.items() if walk.is_tree(other) else other), **more}
         walk.flatten(updates)  # refuses bad keys and cycles
-        cells = [key for key in cell_keys(other) if key not in more]
+        cells = [key for key in paths.cell_keys(other) if key not in more]
         for items, key, value in list(self._plan_merge(self, updates, (), cells)):
             items[key] = value
 
@@ -315,7 +308,7 @@ class Tree(Node):
         items = walk.children(node)
         for key, value in updates.items():
             if walk.is_tree(value) and isinstance(items.get(key), Node):
-                yield from self._plan_merge(items[key], value, (*path, key), cell_keys(value))
+                yield from self._plan_merge(items[key], value, (*path, key), paths.cell_keys(value))
             elif key in cells and type(node)._takes_cell(key):
                 yield items, key, value
             else:

@@ -17,6 +17,7 @@ from .._leaves.labels import convert_with_labels, with_labels_of
 from .._table.members import named
 from .._table.operation import Operation
 from .._walk import walk
+from .._walk.containers import ARRAY
 from .._walk.node import Node
 from .base import Tree
 from .members import function_for
@@ -149,6 +150,9 @@ def from_numpy(data: Any) -> Any:
     >>> from_numpy({"x": np.arange(2)}).x
     tensor([0, 1])
     """
+    if isinstance(data, Tensor):  # such as `tree_map` gives; `as_tensor` takes its arrays for cells
+        leaves, structure = walk.flatten(data)
+        data = structure.build([to_leaf(x) if walk.tag(x) == ARRAY else x for x in leaves], Tensor)
     return as_tensor(data) if walk.is_tree(data) else torch.from_numpy(data)
 
 

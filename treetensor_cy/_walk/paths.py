@@ -233,3 +233,26 @@ def split_keys(value: Any, sep: str, path: Path, nested: dict[str, Any], family:
         items = walk.children(child) if descend else items
     for key, child in walk.children(value).items() if is_node else ():
         split_keys(child, sep, (*path, *key.split(sep)), nested, family)
+
+
+def cell_keys(node: Any) -> list[str]:
+    """The keys at which a row has a value from a Column, or a tuple with some among its parts."""
+    if not isinstance(node, Node):
+        return []
+    leaves, structure = walk.flatten(node)
+    keys = [structure.path(position)[0] for position in structure.cells(leaves)]
+    return [key for key in keys if not isinstance(walk.children(node)[key], Node)]
+
+
+def replaces_cell(tree: Any, path: Path, value: Any) -> bool:
+    """Whether `value` is to take the place of a row's cell of its own type, and so is one too."""
+    parent, depth = find(tree, path[:-1])
+    old = walk.children(parent).get(path[-1]) if isinstance(parent, Node) else None
+    if type(old) is not type(value) or depth < len(path) - 1 or old is None:
+        return False
+    return all(_is_whole_cell(type(parent), path[-1], x) for x in (old, value))
+
+
+def _is_whole_cell(cls: type, key: Any, value: Any) -> bool:
+    leaves, structure = walk.flatten(walk.new_tree(cls, {key: value}))
+    return structure.paths() == [(key,)] and len(structure.cells(leaves)) > 0

@@ -20,7 +20,7 @@ from ..._ops.entry import speed_up_fields
 from ..._walk import errors, paths, walk
 from ..._walk.containers import is_namedtuple
 from ..._walk.errors import Path
-from ..base import cell_keys, copy_nodes
+from ..base import copy_nodes
 from ..tensor import Tensor
 from .fields import Field, check_array_types, field_for, no_value
 from .stacking import stack_declared
@@ -153,7 +153,7 @@ class Schema(Tensor):
         if not walk.is_tree(data):
             raise TypeError(f"{cls.__name__} needs a mapping, got {type(data).__name__}")
         tree = object.__new__(cls)
-        tree._fill(dict(data.items()), is_loaded, cell_keys(data))
+        tree._fill(dict(data.items()), is_loaded, paths.cell_keys(data))
         return tree
 
     @classmethod
@@ -198,6 +198,8 @@ class Schema(Tensor):
             raise KeyError(cls._unknown(name))
         if inner:
             raise TypeError(f"cannot set {errors.format_path(path)}: {name} is not a subtree")
+        if paths.replaces_cell(self, path, value):
+            return value
         value = _as_row_or_batch(field, value, cls._converted(field, value), walk.children(self))
         cls._check_array_types({name: value})
         return value
