@@ -164,3 +164,11 @@ def test_plain_arithmetic_takes_the_direct_loop(monkeypatch):
         array_kernels.UFUNCS, id(operator.add), array_kernels.UFUNCS[id(operator.mul)]
     )
     assert (tree + tree).x[0] == (tree + 3).x[0] == 9
+
+
+def test_map_gives_a_numpy_tree():
+    tree = tnp.array({"a": [1.0, 4.0], "name": ["p", "q"]})
+    result = tree.map(np.sqrt)
+    assert type(result) is tnp.ndarray and result.a.tolist() == [1, 2] and result.name == ["p", "q"]
+    with pytest.raises(RuntimeError, match="name"):
+        tree.map(lambda x: x[:1])

@@ -163,3 +163,12 @@ def test_an_empty_leaf_stays_in_the_graph_of_a_norm(both_paths):
     empty = torch.zeros(0, requires_grad=True)
     norm = ttorch.Tensor({"a": [3.0, 4.0], "e": empty}).norm(reduce=True)
     assert norm == 5 and torch.autograd.grad(norm, empty)[0].shape == (0,)
+
+
+@pytest.mark.parametrize("order", [math.inf, -math.inf])
+@pytest.mark.parametrize("other", [torch.tensor([-128], dtype=torch.int8), torch.tensor([True])])
+def test_the_infinity_norm_of_integers_beside_a_gradient(other, order):
+    x = torch.tensor([0.5, 2.0], requires_grad=True)
+    assert ttorch.Tensor({"x": x, "n": other}).norm(order, reduce=True) == torch.cat(
+        [x, other]
+    ).norm(order)

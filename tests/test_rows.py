@@ -611,10 +611,11 @@ def test_a_duration_is_not_saved_without_its_unit(tmp_path):
         ttorch.save_file(tree, tmp_path / "tree")
 
 
-def test_cells_of_different_lengths_are_ragged_only_if_asked(both_paths):
+def test_cells_of_different_lengths_are_ragged_only_if_named(both_paths):
     rows = ttorch.Tensor({"x": [1, 2], "c": ttorch.Column([np.ones(2), np.ones(3)])}).unbind()
     assert [len(cell) for cell in ttorch.stack(rows).c] == [2, 3]
-    assert ttorch.stack(rows, ragged=True).c.lengths.tolist() == [2, 3]
+    assert type(ttorch.stack(rows, ragged=True).c) is ttorch.Column
+    assert ttorch.stack(rows, ragged="c").c.lengths.tolist() == [2, 3]
 
 
 def test_saving_a_row_with_an_array_cell_names_the_cause(tmp_path):
@@ -814,3 +815,28 @@ def test_a_cell_that_is_replaced_by_its_like_stays_one(cell, cls):
 def test_from_numpy_converts_the_arrays_that_tree_map_left():
     tree = ttorch.Tensor({"x": [1, 2], "in": {"y": 0.5}})
     assert_same(ttorch.from_numpy(ttorch.pytree.tree_map(torch.Tensor.numpy, tree)), tree)
+
+
+@pytest.mark.parametrize("cells", [[1.7e9 + 1, 1.5], [["a", "b"], ["z"]], [[1, 2], [3]]])
+def test_a_plain_sample_beside_a_rows_cell_is_a_cell_too(cells, both_paths):
+    row = ttorch.Tensor({"x": torch.zeros(2, 2), "c": ttorch.Column(cells)})[1]
+    batch = ttorch.stack([{"x": [0.0, 0.0], "c": cells[0]}, row])
+    assert batch.c[0] is cells[0] and batch.c[1] is cells[1]
+
+
+@pytest.mark.parametrize("cell", [np.float64, lambda x: np.full(2, x), float])
+def test_cat_of_rows_with_numeric_cells(cell, both_paths):
+    cells = [cell(1.5), cell(2.5)]
+    rows = ttorch.Tensor({"x": [1, 2], "c": ttorch.Column(cells)}).unbind()
+    batch = ttorch.cat([row[None] for row in rows])
+    assert batch[0].c is cells[0] and batch[1].c is cells[1]
+
+
+@pytest.mark.parametrize("sizes", [(2, 2), (1, 2)])
+@pytest.mark.parametrize("first", [torch.float32, torch.float16])
+def test_a_fill_that_overflows_a_half_writes_nothing(first, sizes, both_paths):
+    tree = ttorch.Tensor(
+        {"a": torch.zeros(sizes[0], dtype=first), "b": torch.zeros(sizes[1]).half()}
+    )
+    with unchanged(tree), pytest.raises(RuntimeError, match="overflow"):
+        tree.fill_(-1e9)

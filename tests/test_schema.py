@@ -462,3 +462,27 @@ def test_a_tuple_with_a_value_for_each_row_follows_the_rows():
     x, notes = zip((1.0, "a"), (2.0, "b"))
     assert Noted(x=x, note=notes)[[1, 0]].note == ["b", "a"]
     assert Noted(x=x, note=Span(1, "a")).note == Span(1, "a")
+
+
+@pytest.mark.parametrize("other", [None, "z", (1, 2, 3)])
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_list_as_long_as_the_data_does_not_spread_other_rows_cells(other, order):
+    notes = [["a", "b"], other][::order]
+    assert ttorch.stack([Noted(x=[0.0, 0.0], note=note) for note in notes]).note == notes
+
+
+def test_an_array_beside_a_scalar_is_one_cell():
+    array = np.array([1.5, 2.5], "f4")
+    assert ttorch.stack([Noted(x=0.0, note=array)] * 2)[1].note is array
+
+
+def test_a_ragged_item_that_looked_like_a_batch_is_still_one_row():
+    class Row(ttorch.Schema):
+        ids: ttorch.NestedTensor
+        y: torch.Tensor
+
+    lucky, other = (Row(ids=torch.rand(n, 3), y=torch.ones(2)) for n in (2, 4))
+    assert ttorch.stack_union([lucky, other])[0].ids.lengths.tolist() == [2, 4]
+    batch = lucky.new_batch(3)
+    batch[1] = lucky
+    assert batch.ids[1].equal(lucky.ids.tensor) and not batch.ids[0].any()

@@ -83,8 +83,8 @@ def _common_rows(change: RowChange, operand: int, label: np.ndarray, rank: int) 
     if rank <= label.ndim:
         return label.shape
     shapes = set()
-    for leaf in change.call.leaves[operand]:
-        kind = change.data_kind(leaf)
+    for position, leaf in enumerate(change.call.leaves[operand]):
+        kind = change.kind_at(operand, position)
         rows = None if kind is None else tuple(kind.row_shape(leaf) or ())
         if rows is not None and rows[: label.ndim] == label.shape:
             shapes.add(rows[:rank])

@@ -85,12 +85,17 @@ class RowChange:
             "leave it out with omit()"
         )
 
+    def kind_at(self, operand: int, position: int) -> DataKind | None:
+        """An array that a row has from a Column is no data."""
+        is_cell = self.call.has_cell(operand, position)
+        return None if is_cell else self.data_kind(self.call.leaves[operand][position])
+
     def data(self) -> list[tuple[int, DataKind]]:
         """The position and kind of each data leaf. A packed result keeps its rows, and is new."""
         if self._data is None:
             if not self.call.has_packed_results:
                 self.call.open()
-            kinds = [self.data_kind(leaf) for leaf in self.call.leaves[0]]
+            kinds = [self.kind_at(0, position) for position in range(len(self.call.results))]
             is_packed = [hasattr(type(x), "is_tensor_stand_in") for x in self.call.results]
             self._data = [(i, k) for i, k in enumerate(kinds) if k is not None and not is_packed[i]]
         return self._data

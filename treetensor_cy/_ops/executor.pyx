@@ -53,7 +53,7 @@ cdef class Executor:
         declaration, procedure = op.declaration, PROCEDURES[op.declaration.action]
         self.target, self.choose, self.kernel = op.target, declaration.choose, declaration.kernel
         self.family, self.overrides = op.library.tree, op.library.overrides
-        self.name, self.maps = op.name, op.name == "map" and self.method is not None
+        self.name, self.maps = op.name, op.title == "map" and self.method is not None
         self.variants, self.own_keywords = {}, declaration.own_keywords
         self.binding = Binding(op.library.data_tag, False, procedure.is_strict)
         self.checks_pending, self.writes = procedure.checks_pending, procedure.writes

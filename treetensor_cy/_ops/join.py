@@ -19,7 +19,7 @@ from .._table.operation import Args, Kwargs
 from .._table.rules import DIM_NAMES, Rule, Site
 from .._walk import errors, paths, walk
 from .._walk.call import Call
-from .._walk.containers import ARRAY, NUMBER, TENSOR, is_sequence
+from .._walk.containers import ARRAY, COLUMN, NUMBER, TENSOR, is_sequence
 from .procedure import Procedure, convert_at, for_each_label, raw_operands, set_label, where_is
 
 
@@ -62,6 +62,21 @@ def _stack_lists_of_objects(call: Call, position: int, raw: list[int]) -> bool:
     for sample, items in lists.items():
         call.leaves[sample][position] = with_inner_dims(Column(items), beside[sample])
     return False
+
+
+def _has_cell(call: Call, position: int) -> bool:
+    return any(call.has_cell(k, position) for k in range(len(call.operands)))
+
+
+def _stack_beside_cell(call: Call, position: int) -> bool:
+    """Beside a row's cell, the plain values of other samples are cells too."""
+    if not _has_cell(call, position) or not _stacks_rows(call):
+        return False
+    values = call.values_at(position)
+    if any(walk.tag(value) in (TENSOR, COLUMN) for value in values):
+        return False
+    call.set_result(position, as_one_cell_each(values))
+    return True
 
 
 def _is_data(value: Any) -> bool:
@@ -108,6 +123,8 @@ def _convert_samples(call: Call) -> None:
     plain = raw_operands(call) if positions else []
     for position in positions:
         raw = [k for k in plain if not call.has_cell(k, position)]
+        if raw and _stack_beside_cell(call, position):
+            continue
         if raw and _stack_lists_of_objects(call, position, raw):
             continue
         for k in [*raw, *_numbers_in_objects(call, position)]:
@@ -119,9 +136,12 @@ def _convert_samples(call: Call) -> None:
             set_label(call, position, values[0])
         elif not all(is_data):
             sample = is_data.index(not is_data[0])
+            is_optional = _stacks_rows(call) and (values[0] is None or values[sample] is None)
             raise TypeError(
                 f"cannot {call.op.title} {where_is(call, position)}: sample {sample} has "
                 f"{type(values[sample]).__name__}, sample 0 has {type(values[0]).__name__}"
+                + "; for optional values use stack_union"
+                * is_optional
             )
 
 
@@ -137,6 +157,8 @@ def _join_ragged(call: Call) -> None:
     named, pending = set(_named_ragged(call)), set(call.pending_positions())
     call.open()
     for position in sorted(named if named else pending if call.options["ragged"] is True else ()):
+        if position not in named and _has_cell(call, position):
+            continue
         leaves = call.values_at(position)
         if position in pending and not all(map(_is_data, leaves)):
             is_named_stack = position in named and call.op.title == "stack" and not call.is_traced

@@ -198,7 +198,10 @@ def norm(
     filled = [x for x in pieces if x.numel() > 0 or x.requires_grad and 0 <= order < math.inf]
     filled = filled or pieces[:1]
     if math.isinf(order) and any(blocks.is_differentiated(x) for x in filled):
-        return extreme("max" if order > 0 else "min", [x.abs() for x in filled]).to(_real(dtype))
+        sizes = [
+            (x if x.is_floating_point() or x.is_complex() else x.to(inner)).abs() for x in filled
+        ]
+        return extreme("max" if order > 0 else "min", sizes).to(_real(dtype))
     wide = _wide(_real(inner), filled[0].device)
     # These orders have no value on an empty shard, so a DTensor is gathered first.
     usable = filled if 0 <= order < math.inf else map(sharded.whole, filled)

@@ -14,6 +14,7 @@ from .._leaves.column import Column, are_rows, broadcast_cells, from_array
 from .._leaves.constant import Constant
 from .._leaves.dense import check_integers_fit
 from .._leaves.labels import as_one_cell_each, data_shapes
+from .._leaves.ragged.tensor import NestedTensor
 from .._ops.executor import schema_that_stacks
 from .._walk import errors, paths, walk
 from .schema.stacking import Plan
@@ -107,10 +108,12 @@ def _stack_leaf(
         return _stack_columns(samples, values, path, bool(paths.named_by(ragged)))
     name = errors.format_path(path)
     blank: Any = None
+    is_named = any(path[: len(named)] == named for named in paths.named_by(ragged))
+    if is_named:
+        values = [x._as_item() if isinstance(x, NestedTensor) else x for x in values]
     example = next(
         (values[k] for k in given if getattr(values[k], "shape", 0) != (0,)), values[given[0]]
     )
-    is_named = any(path[: len(named)] == named for named in paths.named_by(ragged))
     if isinstance(example, Constant):
         blank = example
     elif len(given) < len(values) and isinstance(example, torch.Tensor):

@@ -277,6 +277,8 @@ class NestedTensor(_Members):
         chosen = self._view_of(numbers.reshape(-1) if numbers.ndim == 0 else numbers)
         if isinstance(value, (int, float, complex, np.number)) or getattr(value, "ndim", 1) == 0:
             return self._on_device(chosen._layout.rows_from(self._item_starts[numbers])), value
+        if isinstance(value, NestedTensor) and numbers.ndim == 0 and value.ndim == self.ndim - 1:
+            value = value._as_item()
         given = value if isinstance(value, NestedTensor) else None
         if given is None and len(chosen):
             is_one = numbers.ndim == 0 or getattr(value, "ndim", None) == self.ndim - 1

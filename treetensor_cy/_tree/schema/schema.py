@@ -10,10 +10,12 @@ import typing
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
+import numpy as np
 import torch
 from typing_extensions import Self, dataclass_transform
 
 from ..._leaves.column import Column, are_rows
+from ..._leaves.convert import NUMERIC_KINDS
 from ..._leaves.labels import data_shapes
 from ..._leaves.ragged.tensor import NestedTensor
 from ..._ops.entry import speed_up_fields
@@ -267,6 +269,8 @@ class Schema(Tensor):
             return None
         if field.kind is NestedTensor and len(shape) > 1:
             raise TypeError("a ragged field can be reserved along one dimension of rows only")
+        if field.kind is NestedTensor and isinstance(row, NestedTensor):
+            row = row._as_item()
         is_cell = field.kind is Column and not isinstance(row, Column)
         blank = Tensor._blank(key, "" if is_cell else row, shape, device)
         return NestedTensor._from_dense(blank) if field.kind is NestedTensor else blank
@@ -304,6 +308,8 @@ def _as_row_or_batch(field: Field, given: Any, value: Any, children: dict[str, A
         beside = _shapes_beside(field, children)
         is_item = beside and not are_rows(value.shape[:1], beside)
         return value if is_item else NestedTensor._from_dense(value)
+    if field.kind is Column and isinstance(given, np.ndarray) and given.dtype.kind in NUMERIC_KINDS:
+        return given if () in map(tuple, _shapes_beside(field, children)) else value
     if field.kind is Column and isinstance(given, tuple):
         firsts = [tuple(shape[:1]) for shape in _shapes_beside(field, children)]
         may_be_rows = not firsts or ((len(given),) in firsts and () not in firsts)

@@ -104,4 +104,12 @@ class Plan:
 def stack_declared(run: Callable[..., Any], samples: Sequence[Any], ragged: Any) -> Tensor:
     """For `stack` along the first dimension."""
     plan = Plan(samples[0])
-    return plan.stack(run, samples, ragged, plan.single_cells(samples[0]))
+    cells = plan.single_cells(samples[0])
+    # A list that is as long as the first sample's data is a cell after all, if another is one.
+    for path in plan.columns:
+        values = () if path in cells else [paths.find(sample, path)[0] for sample in samples]
+        if any(
+            isinstance(x, Tensor) and not isinstance(v, Column) for x, v in zip(samples, values)
+        ):
+            cells.append(path)
+    return plan.stack(run, samples, ragged, cells)
