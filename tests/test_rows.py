@@ -830,9 +830,10 @@ def test_cat_of_rows_with_numeric_cells(cell, both_paths):
     rows = ttorch.Tensor({"x": [1, 2], "c": ttorch.Column(cells)}).unbind()
     batch = ttorch.cat([row[None] for row in rows])
     assert batch[0].c is cells[0] and batch[1].c is cells[1]
+    assert [x is cells[0] for x in ttorch.cat([rows[0][None]] * 3).c] == [True] * 3
 
 
-@pytest.mark.parametrize("sizes", [(2, 2), (1, 2)])
+@pytest.mark.parametrize("sizes", [(2, 2), (1, 2), (1, 0)])
 @pytest.mark.parametrize("first", [torch.float32, torch.float16])
 def test_a_fill_that_overflows_a_half_writes_nothing(first, sizes, both_paths):
     tree = ttorch.Tensor(

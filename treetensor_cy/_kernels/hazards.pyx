@@ -175,7 +175,7 @@ cdef bint broadcasts_to(Leaf* source, Leaf* target) noexcept:
 
 cdef inline uint64_t type_code(Leaf* leaf) noexcept:
     """All that torch's type promotion and device checks look at."""
-    cdef bint is_single_half = leaf.numel == 1 and leaf.itemsize == 2  # see `update._has_many`
+    cdef bint is_single_half = leaf.numel == 1 and leaf.itemsize == 2  # see `update._is_single`
     cdef int flags = (leaf.ndim == 0) | (leaf.origin == FROM_NUMBER) << 1 | is_single_half << 2
     return <int>leaf.dtype | flags << 4 | leaf.device << 7
 

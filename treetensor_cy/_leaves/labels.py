@@ -152,6 +152,16 @@ def _are_lists_within_rows(labels: list[Any], change: RowChange) -> bool:
     return len(beside) > 0 and not are_rows(shapes.pop()[:1], beside)
 
 
+def _are_cells_of_single_rows(change: RowChange) -> bool:
+    """As in `cat([row[None], ...])`, which gives their Column back even if they are equal."""
+    call, rule = change.call, change.rule
+    if not call.has_cell(0, change.position) or not isinstance(rule, Joins):
+        return False
+    data = [leaves[position] for position, _ in change.data() for leaves in call.leaves]
+    is_along_rows = rule.along(2, change.site(change.position)) == (False, 0)
+    return is_along_rows and {tuple(getattr(x, "shape", ()))[:1] for x in data} == {(1,)}
+
+
 class Label(LabelKind):
     """What Columns and constants share. A constant is a Column of no dimensions."""
 
@@ -159,7 +169,7 @@ class Label(LabelKind):
         are_constants = Column not in {*map(type, leaves)}
         is_stack = change.call.op.title == "stack"
         if are_constants and (all(x is None for x in leaves) if is_stack else all_same(leaves)):
-            return leaves[0]
+            return as_one_cell_each(leaves) if _are_cells_of_single_rows(change) else leaves[0]
         ways = _ways_of_joining(change, to_cells(leaves[0]))
         if ways == {(True, 0)} and (are_constants or _are_lists_within_rows(leaves, change)):
             return as_one_cell_each(leaves)

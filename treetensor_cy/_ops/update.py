@@ -103,13 +103,13 @@ def _doubtful(call: Call) -> list[int]:
 def _traits(value: Any, with_shape: bool) -> Any:
     if not isinstance(value, torch.Tensor):
         return id(value) if with_shape else type(value)
-    extent = value.shape if with_shape else (value.ndim == 0, _has_many(value))
+    extent = value.shape if with_shape else (value.ndim == 0, _is_single(value))
     return value.dtype, value.device, extent
 
 
-def _has_many(tensor: torch.Tensor) -> bool:
-    """torch fills a single half with any number, but refuses one that overflows for more."""
-    return tensor.numel() > 1
+def _is_single(tensor: torch.Tensor) -> bool:
+    """torch fills a single half with any number, but refuses one that overflows for others."""
+    return tensor.numel() == 1
 
 
 def _check_shapes(args: Args, kwargs: Kwargs) -> None:
@@ -164,7 +164,7 @@ def _rehearse_one(call: Call, args: Args, kwargs: Kwargs, seen: set[Any]) -> Non
         return
     seen.add(traits)
     if rule.keeps_shapes:
-        values = [leaf.new_ones(1 + _has_many(leaf)), *map(_one_element, values[1:])]
+        values = [leaf.new_ones(1 if _is_single(leaf) else 2), *map(_one_element, values[1:])]
     else:
         values = [torch.empty_like(args[0]), *args[1:], *kwargs.values()]
     named = dict(zip(kwargs, values[len(args) :]))
