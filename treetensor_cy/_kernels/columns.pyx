@@ -25,6 +25,7 @@ from treetensor_cy._kernels.cells cimport (
 from treetensor_cy._kernels.copying cimport prefetch
 from treetensor_cy._kernels.descriptor cimport FROM_PACK, MAX_DIMS
 from treetensor_cy._kernels.leaf cimport (
+    is_new_and_alike,
     is_plain_type,
     locate,
     read_array,
@@ -264,7 +265,9 @@ cdef bint pass_columns_on(Call call) except -1:
     cdef list inputs = call.leaves[0]
     for i in range(call.pending.size()):
         leaf, result = inputs[i], call.results[i]
-        if tag_of(RULES, leaf) != call.binding.data_tag:
+        if is_new_and_alike(result, leaf):
+            fresh += 1
+        elif tag_of(RULES, leaf) != call.binding.data_tag:
             if leaf is not result:
                 return False
         elif leaf is result and not call.has_packed_results:

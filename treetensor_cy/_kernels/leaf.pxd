@@ -16,6 +16,7 @@ cdef class Slot(StandIn):
 
 # Each of these fills `leaf`, and returns False for an object that it cannot describe.
 cdef bint describe(obj, Leaf* leaf, Mode* mode) except -1
+cdef bint is_new_and_alike(result, tensor) noexcept
 cdef bint describe_data(obj, Leaf* leaf, Mode* mode) except -1
 cdef bint locate(obj, Leaf* leaf) except -1
 cdef bint read_array(obj, Leaf* leaf) except -1

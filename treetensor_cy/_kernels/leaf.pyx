@@ -210,6 +210,19 @@ cdef void* storage_of(obj) noexcept:
     return <void*>impl_of(<PyObject*>obj)[fields.storage]
 
 
+cdef bint is_new_and_alike(result, tensor) noexcept:
+    """Whether two plain CPU tensors have one shape, and different storages."""
+    if access.table == NULL or not is_plain_type(result) or not is_plain_type(tensor):
+        return False
+    cdef int64_t* new = impl_of(<PyObject*>result)
+    cdef int64_t* old = impl_of(<PyObject*>tensor)
+    if not is_plain_cpu(new) or not is_plain_cpu(old) or new[fields.storage] == old[fields.storage]:
+        return False
+    if new[fields.ndim] != old[fields.ndim] or new[fields.ndim] > fields.max_ndim:
+        return False
+    return same_shape(new + fields.sizes, old + fields.sizes, new[fields.ndim])
+
+
 cdef bint describe_data(obj, Leaf* leaf, Mode* mode) except -1:
     """Accepts also an array or a number. A Python float is described as float64."""
     return describe(obj, leaf, mode) or read_array(obj, leaf) or read_number(obj, leaf)

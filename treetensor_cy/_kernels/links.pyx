@@ -84,15 +84,16 @@ cdef tuple nearest_node(Structure structure, tree, Py_ssize_t position):
 cpdef object build_rows(Structure structure, list leaves, labels, family):
     """`structure.build`, where the leaves at the positions `labels` may be `CellView`s."""
     cdef CellView view
-    cdef list views = []
+    cdef list views = None
     cdef Py_ssize_t position
     for position in labels:
         if type(leaves[position]) is CellView:
             view = leaves[position]
             view.place, leaves[position] = position, view.value
+            views = views or []
             views.append(view)
     tree = structure.build(leaves, family)
-    for view in views:
+    for view in views or ():
         node, view.place = nearest_node(structure, tree, view.place)
         view.children = open_node(node)
         links_of(node).append(view)

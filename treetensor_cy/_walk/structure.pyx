@@ -89,7 +89,7 @@ cdef bint is_cell(Rules rules, cls, leaf) except -1:
     cdef int tag = tag_of(rules, leaf)
     if tag == TENSOR or tag == COLUMN or (tag == CONSTANT and not isinstance(leaf, tuple)):
         return False
-    return cls._is_cell(leaf)
+    return not (tag == ARRAY and cls._walks_to_arrays) and cls._is_cell(leaf)
 
 
 cdef inline bint stays_whole(Rules rules, node, key, child) except -1:
