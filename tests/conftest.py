@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from .helpers import on_path
+from .helpers import cpu_as_device, needs_cuda, on_path
 
 
 def pytest_runtest_setup(item):
@@ -23,4 +23,18 @@ def both_paths(request):
 @pytest.fixture(params=["fast", "general", "traced"])
 def all_paths(request):
     with on_path(request.param):
+        yield request.param
+
+
+@pytest.fixture(params=["cpu", "cpu:0", pytest.param("cuda", marks=needs_cuda)])
+def device(request):
+    """ "cpu:0" is the CPU taken as a GPU."""
+    with cpu_as_device(request.param == "cpu:0"):
+        yield request.param
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_cuda)])
+def accelerator(request):
+    """A GPU, or the CPU taken as one."""
+    with cpu_as_device(request.param == "cpu"):
         yield request.param

@@ -29,10 +29,10 @@ def random_outline(rng, depth=0):
     return {f"k{i}": random_outline(rng, depth + 1) for i in range(count)}
 
 
-def random_leaf(rng, shape, dtype):
+def random_leaf(rng, shape, dtype, device):
     def make(shape):
         # Quarters, so that arithmetic is exact wherever in a vector it happens.
-        return (torch.randint(0, 17, shape) / 4).to(dtype)
+        return (torch.randint(0, 17, shape) / 4).to(dtype).to(device)
 
     style = rng.random() if shape else 1
     if style < 0.05:
@@ -46,10 +46,10 @@ def random_leaf(rng, shape, dtype):
     return make(shape)
 
 
-def fill(rng, outline, rows=()):
+def fill(rng, outline, rows=(), *, device):
     def build(node):
         if isinstance(node, list):
-            return random_leaf(rng, [*rows, *node[0]], node[1])
+            return random_leaf(rng, [*rows, *node[0]], node[1], device)
         if isinstance(node, tuple):
             return tuple(map(build, node))
         keys = rng.sample(list(node), len(node)) if rng.random() < 0.2 else node
@@ -89,4 +89,4 @@ def _form(leaf, storages):
         return None
     storage = storages.setdefault(leaf.untyped_storage()._cdata, len(storages))
     place = (leaf.stride(), leaf.storage_offset(), storage) if leaf.numel() else None
-    return leaf.dtype, leaf.shape, place, leaf.requires_grad, leaf.is_inference()
+    return leaf.dtype, leaf.device, leaf.shape, place, leaf.requires_grad, leaf.is_inference()

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import treetensor_cy as ttorch
+from treetensor_cy._kernels.leaf import treat_cpu_as_device
 from treetensor_cy._walk import node, walk
 
 ROOT = Path(__file__).parent.parent
@@ -35,6 +36,15 @@ def on_path(path):
             node.use_native_calls(False)
             stack.callback(node.use_native_calls, True)
         yield
+
+
+@contextlib.contextmanager
+def cpu_as_device(is_on=True):
+    treat_cpu_as_device(is_on)
+    try:
+        yield
+    finally:
+        treat_cpu_as_device(False)
 
 
 def floats(*shape):

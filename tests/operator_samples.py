@@ -3,6 +3,7 @@
 Run all of them with `python -m tests.operator_samples`.
 """
 
+import argparse
 import collections
 import itertools
 import operator
@@ -70,10 +71,10 @@ def forms(op):
             yield form, method(name), method(name)
 
 
-def sample_groups(op, dtype, limit):
+def sample_groups(op, dtype, limit, device="cpu"):
     """One sample per leaf, with its own values wherever the generator keeps all else equal."""
     with_grad = dtype.is_floating_point and op.supports_autograd
-    draws = [op.sample_inputs("cpu", dtype, with_grad, set_seed=False) for _ in KEYS]
+    draws = [op.sample_inputs(device, dtype, with_grad, set_seed=False) for _ in KEYS]
     for samples in itertools.islice(zip(*draws), limit):
         flat = [tree_flatten((s.input, tuple(s.args), s.kwargs)) for s in samples]
         forms = [[x.shape if torch.is_tensor(x) else x for x in values] for values, _ in flat]
@@ -91,7 +92,8 @@ def fresh(value, with_grad):
 
 
 def attempt(work):
-    torch.default_generator.manual_seed(0)
+    for generator in (torch.default_generator, *torch.cuda.default_generators):
+        generator.manual_seed(0)
     try:
         return work(), None
     except Exception as error:
@@ -174,12 +176,12 @@ def check(op, on_trees, on_leaf, group, with_grad):
     return "equal"
 
 
-def compare(op, limit=None):
+def compare(op, limit=None, device="cpu"):
     """Counts by outcome, and a description of each mismatch."""
     counts, mismatches = collections.Counter(), []
-    for dtype in (dtype for dtype in DTYPES if dtype in op.supported_dtypes("cpu")):
+    for dtype in (dtype for dtype in DTYPES if dtype in op.supported_dtypes(device)):
         torch.manual_seed(0)
-        for number, group in enumerate(list(sample_groups(op, dtype, limit))):
+        for number, group in enumerate(list(sample_groups(op, dtype, limit, device))):
             counts["samples"] += 1
             differentiable = any(torch.is_tensor(v) and v.requires_grad for v in group[0][0])
             for (form, *calls), with_grad in itertools.product(forms(op), {False, differentiable}):
@@ -192,13 +194,19 @@ def compare(op, limit=None):
 
 
 def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help="of operators; all by default")
+    parser.add_argument("--device", default="cpu")
+    options = parser.parse_args()
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     totals, skipped = collections.Counter(), []
     for op in op_db:
-        if sys.argv[1:] and op.name not in sys.argv[1:]:
+        if options.names and op.name not in options.names:
             continue
-        counts, mismatches = compare(op) if is_mirrored(op) else (collections.Counter(), [])
+        counts, mismatches = collections.Counter(), []
+        if is_mirrored(op):
+            counts, mismatches = compare(op, device=options.device)
         if counts["equal"]:
             totals.update(counts, operators=1)
         else:

@@ -18,7 +18,15 @@ import treetensor_cy as ttorch
 from treetensor_cy import Buffer
 from treetensor_cy._storage.buffer import buffer as buffer_module
 
-from .helpers import ROOT, assert_same, needs_cuda, needs_fast_paths, run_python, torch_calls
+from .helpers import (
+    ROOT,
+    assert_same,
+    cpu_as_device,
+    needs_cuda,
+    needs_fast_paths,
+    run_python,
+    torch_calls,
+)
 from .stored import stored_buffer
 
 SEEDS = range(int(os.environ.get("TREETENSOR_SEEDS", 12)))
@@ -26,13 +34,16 @@ SIZES = {"tokens": 3, "chat": 80, "blob": 4}
 State = collections.namedtuple("State", "h c")
 
 
-@pytest.fixture(params=["memory", "disk", "device", pytest.param("cuda", marks=needs_cuda)])
+@pytest.fixture(
+    params=["memory", "disk", "device", "rows on a device", pytest.param("cuda", marks=needs_cuda)]
+)
 def new_buffer(request, tmp_path, monkeypatch):
-    if request.param == "device":
+    if "device" in request.param:
         monkeypatch.setattr(buffer_module, "HOST_DEVICE_TYPES", set())
-    device = {"device": "cpu", "cuda": "cuda"}.get(request.param)
+    device = {"device": "cpu", "rows on a device": "cpu", "cuda": "cuda"}.get(request.param)
     paths = (tmp_path / str(number) if request.param == "disk" else None for number in range(99))
-    return lambda *args, **options: Buffer(*args, next(paths), device, **options)
+    with cpu_as_device(request.param == "rows on a device"):
+        yield lambda *args, **options: Buffer(*args, next(paths), device, **options)
 
 
 def row_of(number, is_rich=False):

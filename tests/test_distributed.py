@@ -51,6 +51,8 @@ def all_gather(rank):
     distributed.all_gather(given, tree_of(rank))
     for trees in (given, distributed.all_gather(tree_of(rank))):
         assert trees[0].equal(tree_of(0)) and trees[1].equal(tree_of(1))
+    rows = ttorch.Tensor({"x": [1, 2], "c": ttorch.Column([[0.5], [1, 2]])})
+    assert ttorch.stack(distributed.all_gather(rows[rank])).c == rows.c
 
 
 def scatter(rank):

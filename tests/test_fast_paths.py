@@ -143,7 +143,6 @@ def test_large_gathers_use_index_select(index):
 
 
 def test_large_copies_share_a_foreach_kernel():
-    """The way that a GPU's leaves take too."""
     tree = ttorch.Tensor({str(i): floats(2, 300_000) for i in range(5)})
     with two_threads():
         for work in (tree.clone, lambda: tree.__setitem__(0, tree[1])):

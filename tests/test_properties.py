@@ -1,6 +1,7 @@
 """The fast paths against the general path, on random trees and random programs."""
 
 import contextlib
+import functools
 import os
 import random
 
@@ -10,7 +11,8 @@ import torch
 import treetensor_cy as ttorch
 from treetensor_cy._walk.node import is_packed
 
-from .generators import DTYPES, assert_indistinguishable, fill, outcome, random_outline
+from . import generators
+from .generators import DTYPES, assert_indistinguishable, outcome, random_outline
 from .helpers import needs_fast_paths
 
 pytestmark = [needs_fast_paths, pytest.mark.filterwarnings("ignore::UserWarning")]
@@ -18,27 +20,31 @@ SEEDS = range(int(os.environ.get("TREETENSOR_SEEDS", 150)))
 
 
 @pytest.fixture(autouse=True)
-def one_thread():
-    """With more, torch itself does not define which of two writes to one row wins."""
+def in_order():
+    """Otherwise torch itself does not define which of two writes to one row wins."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
+    torch.use_deterministic_algorithms(torch.cuda.is_available())
     yield
+    torch.use_deterministic_algorithms(False)
     torch.set_num_threads(threads)
 
 
-def compare(program, seed):
+def compare(program, seed, device):
     runs = []
     for path in (contextlib.nullcontext(), ttorch.general_path()):
         torch.manual_seed(seed)
         with path:
-            runs.append(program(random.Random(seed)))
+            runs.append(program(random.Random(seed), device))
     assert_indistinguishable(*runs)
 
 
-def random_index(rng, rows):
-    reach = rows + (rng.random() < 0.15)
+def random_index(rng, rows, device):
+    # An index on a GPU that is out of range ends the process. On "cpu:0" every tensor is such.
+    reach = rows + (rng.random() < 0.15 and device != "cpu:0")
     numbers = [rng.randrange(-reach, reach) for _ in range(rng.randint(1, 6))]
     mask = [rng.random() < 0.6 for _ in range(reach)]
+    in_range = [n for n in numbers if -rows <= n < rows]
     return rng.choice(
         [
             numbers[0],
@@ -47,14 +53,17 @@ def random_index(rng, rows):
             torch.tensor(numbers, dtype=torch.int32).numpy(),
             torch.tensor(numbers * 2).view(2, -1),
             torch.tensor(numbers * 2)[::2],
+            torch.tensor(in_range, dtype=torch.int64, device=device),
             torch.tensor(mask),
+            torch.tensor(mask, device=device),
             mask,
             slice(rng.choice([None, *numbers]), rng.choice([None, *numbers]), rng.randint(1, 2)),
         ]
     )
 
 
-def row_copies(rng):
+def row_copies(rng, device):
+    fill = functools.partial(generators.fill, device=device)
     outline, rows = random_outline(rng), rng.randint(1, 5)
     samples = [fill(rng, outline) for _ in range(rng.randint(1, 4))]
     batches = [fill(rng, outline, [rng.randint(0, 3)]) for _ in range(rng.randint(1, 4))]
@@ -69,9 +78,10 @@ def row_copies(rng):
         *buffer.split(rng.randint(1, 3)),
     ]
     for _ in range(4):
-        index = random_index(rng, rows)
+        index = random_index(rng, rows, device)
         results.append(outcome(lambda index=index: buffer[index]))
-        leading = outcome(lambda index=index: torch.empty(rows)[index].shape)
+        on_host = index.cpu() if torch.is_tensor(index) else index
+        leading = outcome(lambda index=on_host: torch.empty(rows)[index].shape)
         source = fill(rng, outline, leading if isinstance(leading, torch.Size) else [])
         source = rng.choice([source, source, source.double(), buffer[: rng.randint(1, rows)]])
         results.append(outcome(lambda i=index, s=source: buffer.__setitem__(i, s)))
@@ -80,8 +90,8 @@ def row_copies(rng):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_row_copies(seed):
-    compare(row_copies, seed)
+def test_row_copies(seed, device):
+    compare(row_copies, seed, device)
 
 
 def some_leaf(rng, tree):
@@ -133,7 +143,8 @@ STEPS = [
 ]
 
 
-def random_program(rng):
+def random_program(rng, device):
+    fill = functools.partial(generators.fill, device=device)
     outline = random_outline(rng)
     outline["plain"] = {key: [[3], torch.float32] for key in "abcdef"}
     if rng.random() < 0.4:  # a tree that packs whole
@@ -154,8 +165,8 @@ def random_program(rng):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_random_programs(seed):
-    compare(random_program, seed)
+def test_random_programs(seed, device):
+    compare(random_program, seed, device)
 
 
 def test_a_planted_fault_is_found(monkeypatch):
@@ -164,4 +175,4 @@ def test_a_planted_fault_is_found(monkeypatch):
     monkeypatch.setattr(ttorch.Tensor, "clone", lambda t: t.copy() if is_packed(t) else clone(t))
     with pytest.raises(AssertionError):
         for seed in range(20):
-            compare(random_program, seed)
+            compare(random_program, seed, "cpu")

@@ -7,6 +7,7 @@ from treetensor_cy._ops import transfer
 from .helpers import (
     assert_same,
     by_hand,
+    cpu_as_device,
     floats,
     labelled,
     needs_cuda,
@@ -30,16 +31,18 @@ def mixed():
     return tree
 
 
+def upload(leaves):
+    return transfer.upload(leaves, torch.device("cpu"), True)
+
+
+def download(leaves):
+    with cpu_as_device():
+        return transfer.download(leaves)
+
+
 @needs_fast_paths
-@pytest.mark.parametrize(
-    "stage",
-    [
-        lambda leaves: transfer.upload(leaves, torch.device("cpu"), True),
-        transfer.download,
-    ],
-)
-def test_staging_on_the_cpu(stage, monkeypatch):
-    monkeypatch.setattr(transfer, "STAGED_DEVICE_TYPES", {"cpu"})
+@pytest.mark.parametrize("stage", [upload, download])
+def test_staging_on_the_cpu(stage):
     leaves = mixed().leaves()
     moved = stage(leaves)
     assert sorted(moved) == list(range(9))
@@ -105,9 +108,9 @@ def test_work_on_the_gpu():
 
 
 @needs_fast_paths
-def test_an_upload_is_one_copy_and_one_split_per_dtype():
-    leaves = floats().leaves()
-    calls = torch_calls(lambda: transfer.upload(leaves, torch.device("cpu"), True))
+def test_an_upload_is_one_copy_and_one_split():
+    leaves = mixed().leaves()
+    calls = torch_calls(lambda: upload(leaves))
     assert calls.count("aten::to") == calls.count("aten::split_with_sizes_copy") == 1
 
 
@@ -124,10 +127,10 @@ def test_pinned_leaves_and_graph_capture_are_not_staged(monkeypatch):
 
 
 @needs_fast_paths
-def test_a_download_of_one_strided_element(monkeypatch):
-    monkeypatch.setattr(transfer, "STAGED_DEVICE_TYPES", {"cpu"})
-    leaves = [torch.ones(1, 4, dtype=dtype)[:, 1] for dtype in (torch.half, torch.int, torch.long)]
-    assert_same([transfer.download(leaves)[i] for i in range(3)], leaves)
+def test_a_download_takes_views_and_leaves_strided_ones():
+    leaves = [torch.ones(4, dtype=dtype)[1] for dtype in (torch.half, torch.int, torch.long)]
+    moved = download([*leaves, torch.ones(1, 4)[:, 1]])
+    assert_same(moved, dict(enumerate(leaves)))
 
 
 def test_an_index_is_uploaded_once_and_never_read_back():

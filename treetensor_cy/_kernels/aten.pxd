@@ -1,6 +1,6 @@
 from libc.stdint cimport int64_t
 
-from treetensor_cy._kernels.descriptor cimport Leaf
+from treetensor_cy._kernels.descriptor cimport DType, Leaf
 from treetensor_cy._kernels.torch_state cimport Mode
 from treetensor_cy._walk.call cimport Call
 
@@ -20,3 +20,4 @@ cdef class Operator:
 
 
 cdef bint describe_small(tensor, Leaf* leaf) except -1
+cdef object new_on_device(Leaf* beside, DType dtype, int ndim, int64_t* shape)

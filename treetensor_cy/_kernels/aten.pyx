@@ -1,6 +1,6 @@
 """torch's C++ operators, called without their Python bindings.
 
-They take the small CPU leaves that no direct loop takes, above all those that record gradients.
+They take the small CPU leaves that no direct loop takes, and leaves on a GPU.
 It is the call that the binding would make, so results, graphs and errors are torch's own.
 """
 
@@ -16,17 +16,21 @@ from treetensor_cy._kernels.descriptor cimport (
     FROM_NUMBER,
     MAX_DIMS,
 )
+from treetensor_cy._kernels.dlpack cimport DL_CPU
 from treetensor_cy._kernels.geometry cimport Geometry, start_from, unsqueeze
 from treetensor_cy._kernels.leaf cimport (
     as_argument,
     can_make_views,
     describe,
+    describe_anywhere,
+    is_on_device,
     is_plain_type,
     new_tensor,
     new_view,
     read_number,
+    torch_code_of,
 )
-from treetensor_cy._kernels.symbols cimport Returned, address_of
+from treetensor_cy._kernels.symbols cimport Returned, Sizes, address_of
 from treetensor_cy._kernels.torch_state cimport has_saved_tensor_hooks, torch_access
 from treetensor_cy._walk.lists cimport replace
 
@@ -50,11 +54,18 @@ cdef extern from *:
     void raise_as_torch()
 
 # A function with fewer parameters ignores the others.
-ctypedef Returned (*Function)(void*, void*, void*) except +raise_as_torch
-ctypedef void* (*InPlace)(void*, void*, void*) except +raise_as_torch
+ctypedef Returned (*Function)(void*, void*, void*) except +raise_as_torch nogil
+ctypedef void* (*InPlace)(void*, void*, void*) except +raise_as_torch nogil
+# A small std::optional travels as an integer: its value, then a byte that says that it has one.
+ctypedef Returned (*Empty)(Sizes, int, int, int, int, int) except +raise_as_torch nogil
 
 translate = address_of(
     "_ZN5torch29translate_exception_to_pythonERKNSt15__exception_ptr13exception_ptrE"
+)
+
+cdef Empty empty = <Empty>address_of(
+    "_ZN2at4_ops19empty_memory_format4callEN3c108ArrayRefINS2_6SymIntEEESt8optionalINS2_10Scalar"
+    "TypeEES6_INS2_6LayoutEES6_INS2_6DeviceEES6_IbES6_INS2_12MemoryFormatEE"
 )
 
 # A larger leaf is worth the binding, which lets other threads run meanwhile.
@@ -121,32 +132,36 @@ cdef class Operator:
         """They are tensors and integers."""
         cdef void* arguments[3]
         cdef Py_ssize_t k
+        cdef bint may_wait = False
         arguments[1], arguments[2] = NULL, <void*>scalar_one if self.takes_alpha else NULL
         for k in range(len(values)):
             is_integer = type(values[k]) is int
             arguments[k] = <void*><int64_t>values[k] if is_integer else as_argument(values[k])
-        if self.in_place:
+            may_wait |= is_on_device(values[k])
+        if not self.in_place:
+            return result_of(<Function>self.function, arguments, may_wait)
+        if may_wait:
+            with nogil:
+                (<InPlace>self.function)(arguments[0], arguments[1], arguments[2])
+        else:
             (<InPlace>self.function)(arguments[0], arguments[1], arguments[2])
-            return values[0]
-        cdef Returned made = (<Function>self.function)(arguments[0], arguments[1], arguments[2])
-        return torch_access().symbols.wrap(&made)
+        return values[0]
 
     cdef object join(self, list tensors, int64_t dim):
-        """For `stack` and `concat`. None unless all are small."""
+        """For `stack` and `concat`. None unless all are small, and on the CPU."""
         cdef vector[void*] impls
         cdef Leaf leaf
         cdef int64_t numel = 0
         for tensor in tensors:
-            if not describe_small(tensor, &leaf):
+            if not describe_small(tensor, &leaf) or leaf.device:
                 return None
             numel += leaf.numel
             impls.push_back((<void**>as_argument(tensor))[0])
         if numel > MAX_NUMEL or not self.exists():
             return None
-        cdef Returned made = (<Function>self.function)(
-            impls.data(), <void*>impls.size(), <void*>dim
-        )
-        return torch_access().symbols.wrap(&made)
+        cdef void* arguments[3]
+        arguments[0], arguments[1], arguments[2] = impls.data(), <void*>impls.size(), <void*>dim
+        return result_of(<Function>self.function, arguments, False)
 
     cdef bint read_operands(self, Call call, size_t position, list operands, list made) except -1:
         """Makes tensors of the `operands`. `made` has those that the last leaf needed."""
@@ -169,7 +184,7 @@ cdef class Operator:
                 return False
             if not read_number(value, &leaves[1]) or leaves[1].origin != FROM_NUMBER:
                 return False
-            if leaves[1].dtype == BOOL or call.leading:
+            if leaves[1].dtype == BOOL or call.leading or leaves[0].device:
                 return False
             if not describe(made[1], &earlier, &without_grad) or earlier.dtype != leaves[0].dtype:
                 if has_saved_tensor_hooks():  # which never see a number
@@ -181,7 +196,7 @@ cdef class Operator:
                 continue
             if operands[k] is not call.values[k] or operands[k].requires_grad or ndim > MAX_DIMS:
                 return False
-            if not describe(made[k], &earlier, &without_grad) or earlier.ndim != ndim:
+            if not describe_small(made[k], &earlier) or earlier.ndim != ndim:
                 made[k] = padded(operands[k], &leaves[k], ndim)
             replace(operands, k, <void*>made[k])
         return self.arity < 3 or leaves[0].dtype == BOOL  # the binding would warn
@@ -213,9 +228,35 @@ cdef class Operator:
 
 cdef bint describe_small(tensor, Leaf* leaf) except -1:
     cdef Mode without_grad = Mode(False, False)
-    if not is_plain_type(tensor) or not describe(tensor, leaf, &without_grad):
+    if not is_plain_type(tensor) or not describe_anywhere(tensor, leaf, &without_grad):
         return False
-    return leaf.numel <= MAX_NUMEL
+    return leaf.numel <= MAX_NUMEL or leaf.device != 0
+
+
+cdef object result_of(Function function, void** arguments, bint may_wait):
+    """A launch may wait for the GPU, which may in turn wait for another thread."""
+    cdef Returned made
+    if may_wait:
+        with nogil:
+            made = function(arguments[0], arguments[1], arguments[2])
+    else:
+        made = function(arguments[0], arguments[1], arguments[2])
+    return torch_access().symbols.wrap(&made)
+
+
+cdef object new_on_device(Leaf* beside, DType dtype, int ndim, int64_t* shape):
+    """As `torch.empty` makes it, or None if this torch lacks the function."""
+    if empty == NULL or translate == NULL or not can_make_views():
+        return None
+    cdef bint is_cpu = beside.device == 0 or beside.device_type == DL_CPU
+    # torch's Device is a type, with 0 for the CPU and 1 for CUDA, and an index.
+    cdef int device = 0xFF00 if is_cpu else 1 | (beside.device - 1) << 8
+    cdef int code = torch_code_of(dtype)
+    cdef Sizes sizes = Sizes(shape, ndim)
+    cdef Returned made
+    with nogil:
+        made = empty(sizes, code | 1 << 8, 0, device | 1 << 16, 0, 0)
+    return torch_access().symbols.wrap(&made)
 
 
 cdef object scalar_like(Leaf* leaf, Leaf* number):

@@ -40,7 +40,8 @@ cdef struct Leaf:
     int itemsize
     DType dtype
     Origin origin
-    int device         # 0 for the CPU
+    int device         # 0 for the CPU, else one more than its index
+    int device_type    # DLPack's, unless that is 0
     bint dense         # has exactly the strides of a new row-major tensor
     bint dense_rows    # so has each row, and rows do not overlap
     bint frozen        # a read-only array, or an inference tensor outside inference mode

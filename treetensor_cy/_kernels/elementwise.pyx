@@ -6,6 +6,7 @@ from libcpp.vector cimport vector
 from treetensor_cy._kernels.aten cimport Operator
 from treetensor_cy._kernels.columns cimport CellWrites, plan_cell_copies
 from treetensor_cy._kernels.descriptor cimport UNKNOWN, DType, Leaf
+from treetensor_cy._kernels.device_rows cimport starts_on_device
 from treetensor_cy._kernels.direct cimport Loop
 from treetensor_cy._kernels.foreach cimport Foreach
 from treetensor_cy._kernels.hazards cimport doubtful_positions, find_shared
@@ -47,8 +48,16 @@ cdef inline bint can_pack(Call call) except -1:
     return call.pending.size() >= MIN_LEAVES and not call.leading and has_plain_keywords(call)
 
 
+cdef inline bint can_group(Call call) except -1:
+    if call.pending.size() < MIN_LEAVES and not starts_on_device(call):
+        return False
+    return not call.leading and has_plain_keywords(call)
+
+
 cdef int compute(Call call, family, Loop loop, DType cast_to, Mode* mode) except -1:
     """The cheapest way that each leaf allows: a direct loop, or one call for a buffer of many."""
+    if starts_on_device(call) and call.peeked.empty():
+        return 0
     cdef bint is_lazy = call.pending.size() >= MIN_LAZY_LEAVES or not call.peeked.empty()
     if loop is not None and not is_lazy:
         loop.run(call, mode, cast_to)
@@ -76,7 +85,7 @@ cdef class Elementwise(Kernel):
 
     cdef int run(self, Call call, family, Mode* mode) except -1:
         compute(call, family, self.loop, UNKNOWN, mode)
-        if self.foreach is not None and call.has_pending() and can_pack(call):
+        if self.foreach is not None and call.has_pending() and can_group(call):
             self.foreach.run(call, mode, False)
         if self.aten is not None and call.answer is None and call.has_pending():
             self.aten.run(call, mode)
@@ -223,9 +232,9 @@ cdef class Update(Kernel):
             call.is_vouched_for = True
             return 0
         cdef bint any_shared = call.pending.size() > 1 and find_shared(call, True, shared)
-        if self.foreach is not None and not any_shared and not call.labels and can_pack(call):
+        if self.foreach is not None and not any_shared and not call.labels and can_group(call):
             is_few = call.pending.size() < MIN_LAZY_LEAVES and call.peeked.empty()
-            if is_few and self.foreach.update_all(call, mode):
+            if (is_few or starts_on_device(call)) and self.foreach.update_all(call, mode):
                 return 0
         if self.packs and can_pack(call):
             planned = PlannedUpdate.__new__(PlannedUpdate)

@@ -10,6 +10,3 @@ cdef class Foreach:
     cdef int run(self, Call call, Mode* mode, bint in_place) except -1
     cdef bint update_all(self, Call call, Mode* mode) except -1
     cdef bint run_group(self, Call call, list positions, Mode* mode, bint in_place) except -1
-
-
-cdef bint copy_all(Call call, Mode* mode) except -1

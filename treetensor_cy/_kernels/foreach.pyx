@@ -1,7 +1,5 @@
 """Which pending leaves one of torch's foreach kernels can take together."""
 
-from libcpp.vector cimport vector
-
 from treetensor_cy._walk.tags cimport TENSOR, TREE, tag_of
 from treetensor_cy._kernels.descriptor cimport (
     FLOAT16,
@@ -13,35 +11,28 @@ from treetensor_cy._kernels.descriptor cimport (
     DType,
     Leaf,
 )
-from treetensor_cy._kernels.hazards cimport find_shared
-from treetensor_cy._kernels.leaf cimport describe, locate, same_shape
-
-import torch
+from treetensor_cy._kernels.device_rows cimport starts_on_device
+from treetensor_cy._kernels.leaf cimport bump_version, describe_anywhere, is_on_device, same_shape
 
 
 # Fewer leaves do not repay the set-up. On the CPU a foreach kernel only saves call overhead.
-cdef size_t MIN_LEAVES = 4
+cdef size_t MIN_LEAVES = 4, MIN_DEVICE_LEAVES = 2
 cdef size_t MIN_CPU_LEAVES = 24  # unless they are written in place, which leaves nothing to wrap
 
 
-cdef bint describe_anywhere(obj, Leaf* leaf, Mode* mode) except -1:
-    if describe(obj, leaf, mode):
-        return leaf.origin == FROM_TENSOR and leaf.dense and not leaf.frozen
-    if not locate(obj, leaf) or leaf.origin != FROM_TENSOR or leaf.device == 0 or not leaf.dense:
+cdef inline bint describe_dense(obj, Leaf* leaf, Mode* mode) except -1:
+    if not describe_anywhere(obj, leaf, mode):
         return False
-    return not (mode.grad and obj.requires_grad) and (mode.inference or not obj.is_inference())
+    return leaf.origin == FROM_TENSOR and leaf.dense and not leaf.frozen
 
 
 cdef bint is_worthwhile(Call call, bint in_place) except -1:
-    cdef Leaf leaf
     cdef size_t i, waiting = 0
-    cdef bint on_device = False
     for i in range(call.pending.size()):
-        if call.pending[i] and waiting < MIN_CPU_LEAVES:
-            waiting += 1
-            if waiting <= 2:
-                on_device |= locate((<list>call.leaves[0])[i], &leaf) and leaf.device != 0
-    return waiting >= (MIN_LEAVES if on_device or in_place else MIN_CPU_LEAVES)
+        waiting += call.pending[i]
+    if waiting >= (MIN_LEAVES if in_place else MIN_CPU_LEAVES):
+        return True
+    return waiting >= MIN_DEVICE_LEAVES and starts_on_device(call)
 
 
 cdef list find_groups(Call call, Mode* mode, bint takes_tensor_scalar, bint any_dtype):
@@ -60,7 +51,7 @@ cdef list find_groups(Call call, Mode* mode, bint takes_tensor_scalar, bint any_
     for value in call.values:
         k = tag_of(call.structure.rules, value)
         if k == TENSOR and takes_tensor_scalar:
-            if not describe_anywhere(value, &other, mode) or other.ndim != 0:
+            if not describe_dense(value, &other, mode) or other.ndim != 0:
                 return []
             scalar_dtype = other.dtype
         elif k == TREE or type(value) is float or type(value) is int:
@@ -69,7 +60,7 @@ cdef list find_groups(Call call, Mode* mode, bint takes_tensor_scalar, bint any_
             return []
 
     for i in range(call.pending.size()):
-        if not call.pending[i] or not describe_anywhere((<list>call.leaves[0])[i], &first, mode):
+        if not call.pending[i] or not describe_dense((<list>call.leaves[0])[i], &first, mode):
             continue
         if not (any_dtype or FLOAT16 <= first.dtype <= FLOAT64):
             continue
@@ -80,7 +71,7 @@ cdef list find_groups(Call call, Mode* mode, bint takes_tensor_scalar, bint any_
         if scalar_dtype not in (UNKNOWN, first.dtype):
             continue
         for k in range(1, len(call.leaves)):
-            if not describe_anywhere((<list>call.leaves[k])[i], &other, mode):
+            if not describe_dense((<list>call.leaves[k])[i], &other, mode):
                 break
             if other.dtype != first.dtype or other.device != first.device:
                 break
@@ -115,7 +106,6 @@ cdef class Foreach:
 
     cdef bint run_group(self, Call call, list positions, Mode* mode, bint in_place) except -1:
         cdef Py_ssize_t k
-        cdef Leaf leaf
         try:
             outputs = call.run_at(self.function, positions)
         except (TypeError, RuntimeError):
@@ -124,19 +114,8 @@ cdef class Foreach:
         if in_place:
             outputs = [(<list>call.leaves[0])[<Py_ssize_t>i] for i in positions]
             # Some of CUDA's kernels, such as zero_ and lerp_, bump no version.
-            if not describe(outputs[0], &leaf, mode):
-                torch._C._increment_version(outputs)
+            for output in outputs if is_on_device(outputs[0]) else ():
+                bump_version(output)
         for k in range(len(positions)):
             call.settle(positions[k], outputs[k])
         return True
-
-
-cdef bint copy_all(Call call, Mode* mode) except -1:
-    """Copy the second operand into the first if no part of that can fail; else do nothing."""
-    cdef vector[char] shared
-    groups = find_groups(call, mode, False, True)
-    if <size_t>sum(map(len, groups)) != call.pending.size() or find_shared(call, False, shared):
-        return False
-    for positions in groups:
-        call.run_at(torch._foreach_copy_, positions)
-    return True

@@ -2,7 +2,6 @@
 
 cimport cython
 from libc.stdint cimport int64_t
-from libc.string cimport memcpy
 
 from treetensor_cy._kernels.aten cimport Operator
 from treetensor_cy._kernels.columns cimport columns_have_rank, gather_columns
@@ -16,22 +15,28 @@ from treetensor_cy._kernels.descriptor cimport (
     FLOAT32,
     FLOAT64,
     FROM_TENSOR,
-    INT64,
     MAX_DIMS,
     UINT16,
     UINT64,
     Leaf,
 )
+from treetensor_cy._kernels.device_rows cimport (
+    follow_torch,
+    gather_on_device,
+    on_host,
+    starts_on_device,
+)
 from treetensor_cy._kernels.kernel cimport Kernel
 from treetensor_cy._kernels.leaf cimport (
     describe,
+    describe_anywhere,
     is_better_threaded,
     is_plain_type,
     new_array,
     new_tensor,
     read_array,
 )
-from treetensor_cy._kernels.selection cimport Selection, select_repeats, select_rows
+from treetensor_cy._kernels.selection cimport Selection, rows_of, select_repeats, select_rows
 from treetensor_cy._kernels.torch_state cimport Mode, has_saved_tensor_hooks
 from treetensor_cy._kernels.views cimport index_views, is_basic_index
 from treetensor_cy._walk.call cimport Call
@@ -116,13 +121,6 @@ cdef bint describe_with_gradient(tensor, Leaf* leaf, Mode* mode) except -1:
     return not has_saved_tensor_hooks()
 
 
-cdef object rows_of(Selection selection):
-    cdef char* data
-    rows = new_tensor(INT64, 1, selection.shape, &data)
-    memcpy(data, selection.rows.data(), selection.rows.size() * sizeof(int64_t))
-    return rows
-
-
 cdef object index_select(tensor, rows, double size):
     if size <= MAX_DIRECT_BYTES and INDEX_SELECT.exists():
         return INDEX_SELECT.call([tensor, 0, rows])
@@ -173,6 +171,8 @@ cdef class Index(Kernel):
     cdef int run(self, Call call, family, Mode* mode) except -1:
         index = call.values[1]
         if not is_basic_index(index):
+            if starts_on_device(call) and call.binding.data_tag != ARRAY:
+                return gather_on_device(call, index, mode)
             return gather(call, select_rows(index, mode, False), mode)
         call.is_vouched_for = True
         return index_views(call, index, mode)
@@ -191,13 +191,17 @@ cdef class IndexSelect(Kernel):
         cdef Leaf leaf
         if len(call.values) != 3 or call.keywords not in (None, ("index",), ("dim", "index")):
             return 0
-        index = call.values[2]
-        if not is_along_rows(call, call.values[1]) or not describe(index, &leaf, mode):
+        cdef bint on_device = starts_on_device(call)
+        if on_device and not call.has_columns:
             return 0
+        index = call.values[2]
+        if not is_along_rows(call, call.values[1]) or not describe_anywhere(index, &leaf, mode):
+            return 0
+        index = on_host(index) if on_device else index
         cdef Selection selection = select_rows(index, mode, False) if leaf.ndim == 1 else None
         if selection is not None:
             selection.is_index = False
-        return gather(call, selection, mode)
+        return follow_torch(call, selection, mode) if on_device else gather(call, selection, mode)
 
 
 @cython.final
@@ -209,6 +213,12 @@ cdef class RepeatInterleave(Kernel):
         if len(call.values) != 3 or call.keywords not in (None, ("dim",), ("repeats", "dim")):
             return 0
         repeats = call.values[1]
-        if is_along_rows(call, call.values[2]) and (type(repeats) is int or is_plain_type(repeats)):
-            gather(call, select_repeats(repeats, mode), mode)
+        if type(repeats) is not int and not is_plain_type(repeats):
+            return 0
+        if not is_along_rows(call, call.values[2]):
+            return 0
+        if not starts_on_device(call):
+            return gather(call, select_repeats(repeats, mode), mode)
+        if call.has_columns:
+            follow_torch(call, select_repeats(on_host(repeats), mode), mode)
         return 0

@@ -8,8 +8,9 @@ from libc.stdint cimport uint64_t
 from libcpp.algorithm cimport find, sort
 
 from treetensor_cy._walk.tags cimport ARRAY, TENSOR, tag_of
-from treetensor_cy._kernels.descriptor cimport FROM_NUMBER, FROM_PACK, FROM_TENSOR
-from treetensor_cy._kernels.leaf cimport describe, find_extent, locate
+from treetensor_cy._kernels cimport loops
+from treetensor_cy._kernels.descriptor cimport BOOL, FLOAT16, FROM_NUMBER, FROM_PACK, FROM_TENSOR
+from treetensor_cy._kernels.leaf cimport describe_anywhere, find_extent, locate
 from treetensor_cy._kernels.torch_state cimport Mode
 
 from torch import is_grad_enabled, is_inference_mode_enabled
@@ -163,6 +164,17 @@ def shared_positions(Call call not None, bint same_place_is_safe):
     return [i for i in range(shared.size()) if shared[i] and call.pending[i]]
 
 
+cdef bint loses_nothing(Leaf* source, DType target) noexcept:
+    """A float may be rounded, but a number must not overflow, nor an integer change."""
+    if source.dtype == target:
+        return True
+    if not loops.can_cast(source.dtype, target) or (source.dtype >= FLOAT16 and target == BOOL):
+        return False
+    if target >= FLOAT16 and source.origin != FROM_NUMBER:
+        return True
+    return source.dense and loops.fits(source.data, source.dtype, source.numel, target)
+
+
 cdef bint broadcasts_to(Leaf* source, Leaf* target) noexcept:
     cdef int dim, offset = target.ndim - source.ndim
     if offset < 0:
@@ -189,7 +201,7 @@ cdef bint may_be_refused(tensor, Leaf* leaf, Mode* mode) except -1:
     for dim in range(0 if leaf.dense else leaf.ndim):
         if leaf.strides[dim] == 0:
             return True
-    if describe(tensor, &plain, mode):
+    if describe_anywhere(tensor, &plain, mode):
         return plain.frozen
     if mode.grad and tensor.requires_grad:
         return tensor.is_leaf or tensor._base is not None
@@ -198,7 +210,7 @@ cdef bint may_be_refused(tensor, Leaf* leaf, Mode* mode) except -1:
 
 cdef inline bint records_grad(tensor, Leaf* leaf, Mode* mode) except -1:
     cdef Leaf plain
-    if not mode.grad or leaf.origin != FROM_TENSOR or describe(tensor, &plain, mode):
+    if not mode.grad or leaf.origin != FROM_TENSOR or describe_anywhere(tensor, &plain, mode):
         return False
     return tensor.requires_grad
 
@@ -226,7 +238,7 @@ cpdef list doubtful_positions(Call call, bint others_go_first):
             continue
         destination = (<list>call.leaves[0])[i]
         clear = operands <= 4
-        if not describe(destination, &target, &mode) or target.frozen or not target.dense:
+        if not describe_anywhere(destination, &target, &mode) or target.frozen or not target.dense:
             clear = clear and locate(destination, &target)
             clear = clear and not may_be_refused(destination, &target, &mode)
         signature = type_code(&target) if clear else 0

@@ -14,6 +14,7 @@ cdef struct Fields:
     size_t dtype      # in the word's low byte
     size_t data       # within the StorageImpl
     size_t deleter    # within the StorageImpl
+    size_t device     # within the StorageImpl, in the word's low two bytes; 0 if not found
     int64_t lazy_deleter    # that of copy-on-write memory
     int64_t max_ndim        # more dimensions than this are stored elsewhere
     int64_t normal_keys     # of a plain CPU tensor

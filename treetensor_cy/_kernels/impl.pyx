@@ -64,6 +64,12 @@ cdef int search_all(Fields* fields) except -1:
         for values in [[(<int64_t*><size_t>address)[<size_t>word] for address in storages]]
         if values[0] == values[1] != values[2]
     ]
+
+    # The data pointer ends with its device: a type, and an index that is -1 for these two.
+    nowhere = torch.empty(1, device="meta")
+    places = [<size_t>impl_of(<PyObject*>tensor)[fields.storage] for tensor in (plain, nowhere)]
+    codes = [(<int64_t*><size_t>address)[fields.data + 3] & 0xFFFF for address in places]
+    fields.device = fields.data + 3 if codes == [0xFF00, 0xFF0E] else 0
     return 0
 
 

@@ -16,6 +16,7 @@ cdef class Slot(StandIn):
 
 # Each of these fills `leaf`, and returns False for an object that it cannot describe.
 cdef bint describe(obj, Leaf* leaf, Mode* mode) except -1
+cdef bint describe_on_device(obj, Leaf* leaf, Mode* mode) except -1
 cdef bint is_new_and_alike(result, tensor) noexcept
 cdef bint describe_data(obj, Leaf* leaf, Mode* mode) except -1
 cdef bint locate(obj, Leaf* leaf) except -1
@@ -26,7 +27,9 @@ cdef bint can_write(obj, Leaf* leaf) noexcept
 cdef void* storage_of(obj) noexcept
 cdef DType dtype_of(torch_dtype) except? UNKNOWN
 cdef object torch_dtype_of(DType dtype)
+cdef int torch_code_of(DType dtype) noexcept
 cdef bint is_plain_type(obj) noexcept
+cdef bint is_on_device(obj) noexcept
 cdef object new_tensor(DType dtype, int ndim, int64_t* shape, char** data)
 cdef object new_strided_tensor(DType dtype, int ndim, int64_t* shape, int64_t* strides, char** data)
 cdef object new_array(DType dtype, int ndim, int64_t* shape, char** data)
@@ -39,6 +42,10 @@ cdef int bump_version(tensor) except -1
 cdef DType default_float() except? UNKNOWN
 cdef int itemsize_of(DType dtype) noexcept
 cdef bint is_better_threaded(double size) except -1
+
+
+cdef inline bint describe_anywhere(obj, Leaf* leaf, Mode* mode) except -1:
+    return describe(obj, leaf, mode) or describe_on_device(obj, leaf, mode)
 
 
 cdef inline void* as_argument(tensor) noexcept:

@@ -7,6 +7,7 @@ from cpython.exc cimport PyErr_Clear
 from cpython.long cimport PyLong_AsLongLongAndOverflow
 from cpython.object cimport Py_TYPE, PyObject
 from cpython.ref cimport Py_DECREF, Py_INCREF
+from libc.stdint cimport uint64_t
 from libc.stdlib cimport free, malloc
 from libc.string cimport memcpy
 
@@ -37,6 +38,9 @@ from treetensor_cy._kernels.spares cimport note_new, take_spare
 from treetensor_cy._kernels.symbols cimport Offset, Returned, Sizes, Symbols
 from treetensor_cy._kernels.torch_state cimport Access, torch_access
 
+import functools
+import operator
+
 import numpy as np
 import torch
 
@@ -56,6 +60,7 @@ cdef int64_t MAX_COPY_BYTES = 1 << 19
 cdef Access* access = torch_access()
 cdef Fields fields = access.fields
 cdef Symbols symbols
+cdef int host_device = 0
 cdef object torch_empty = torch.empty, get_default_dtype = torch.get_default_dtype
 cdef object CPU = torch.device("cpu")
 
@@ -102,6 +107,30 @@ cdef int fill_tables() except -1:
     return 0
 
 
+cdef struct Device:
+    int code    # torch's
+    int number  # and as in a Leaf
+    int kind
+
+
+cdef struct DeviceKeys:
+    int64_t normal
+    int64_t inference
+    uint64_t view  # see `Symbols.view_keys`
+
+
+cdef DeviceKeys keys_on(str backend) except *:
+    """The dispatch keys of plain tensors there, for which no such device is needed."""
+    def raw(*names):
+        keys = [torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, name)) for name in names]
+        return functools.reduce(operator.or_, keys).raw_repr()
+
+    always, view = (backend, "Autocast" + backend), "ADInplaceOrView"
+    return DeviceKeys(raw(*always, view, "Autograd" + backend), raw(*always), raw(backend, view))
+
+
+cdef Device last_device = Device(-1, 0, 0)
+cdef DeviceKeys device_keys = keys_on("CUDA")
 with plain_torch():
     fill_tables()
 if access.table != NULL:
@@ -114,12 +143,24 @@ cdef class Slot(StandIn):
     """One leaf of a packed tree: a stretch of a buffer that nothing writes to."""
 
 
+def treat_cpu_as_device(bint is_on):
+    """For tests: the kernels then take CPU tensors the way that they take a GPU's."""
+    global host_device, device_keys
+    host_device, device_keys = is_on, keys_on("CPU" if is_on else "CUDA")
+    fields.normal_keys = -1 if is_on else access.fields.normal_keys
+    fields.inference_keys = -1 if is_on else access.fields.inference_keys
+
+
 cdef DType dtype_of(torch_dtype) except? UNKNOWN:
     return <DType><int>BY_TORCH_DTYPE.get(torch_dtype, 0)
 
 
 cdef object torch_dtype_of(DType dtype):
     return TORCH_DTYPES[<int>dtype]
+
+
+cdef int torch_code_of(DType dtype) noexcept:
+    return TORCH_CODES[<int>dtype]
 
 
 cdef bint is_plain_type(obj) noexcept:
@@ -154,7 +195,8 @@ cdef bint read_through_table(obj, Leaf* leaf) noexcept:
     leaf.dtype = BY_CODE_AND_SIZE[view.code][leaf.itemsize]
     leaf.stride_unit = leaf.itemsize
     leaf.data = <char*>view.data + view.byte_offset
-    leaf.device = 0 if view.device_type == DL_CPU else 1 + view.device_id
+    leaf.device = host_device if view.device_type == DL_CPU else 1 + view.device_id
+    leaf.device_type = view.device_type
     measure(leaf, view.ndim, view.shape, view.strides)
     return leaf.dtype != UNKNOWN and (view.data != NULL or leaf.numel == 0)
 
@@ -163,7 +205,7 @@ cdef inline bint is_plain_cpu(int64_t* impl) noexcept:
     return impl[fields.keys] == fields.normal_keys or impl[fields.keys] == fields.inference_keys
 
 
-cdef inline bint read_plain_cpu(obj, int64_t* impl, Leaf* leaf) noexcept:
+cdef inline bint read_plain(obj, int64_t* impl, Leaf* leaf) noexcept:
     """As the table would, in a fifth of the time."""
     if impl[fields.ndim] > fields.max_ndim or impl[fields.storage] == 0:
         return read_through_table(obj, leaf)
@@ -178,6 +220,22 @@ cdef inline bint read_plain_cpu(obj, int64_t* impl, Leaf* leaf) noexcept:
     return True
 
 
+cdef bint read_on_device(obj, int64_t* impl, Leaf* leaf) noexcept:
+    """The table is asked only what a device that differs from the last one is called."""
+    global last_device
+    cdef int64_t* storage = <int64_t*>impl[fields.storage]
+    if storage == NULL or fields.device == 0:
+        return read_through_table(obj, leaf)
+    cdef int code = storage[fields.device] & 0xFFFF
+    if code == last_device.code and read_plain(obj, impl, leaf):
+        leaf.device, leaf.device_type = last_device.number, last_device.kind
+        return True
+    if not read_through_table(obj, leaf):
+        return False
+    last_device = Device(code, leaf.device, leaf.device_type)
+    return True
+
+
 cdef bint describe(obj, Leaf* leaf, Mode* mode) except -1:
     """Accepts a packed leaf, or a plain CPU tensor that has elements and records no gradient."""
     if not is_plain_type(obj):
@@ -186,13 +244,35 @@ cdef bint describe(obj, Leaf* leaf, Mode* mode) except -1:
         leaf[0] = (<Slot>obj).leaf
         return True
     cdef int64_t* impl = impl_of(<PyObject*>obj)
-    if access.table == NULL or not is_plain_cpu(impl):
+    if access.table == NULL or not is_plain_cpu(impl) or records_gradient(obj, impl, mode):
         return False
-    if mode.grad and impl[fields.autograd] != 0:
-        if obj.requires_grad if symbols.requires_grad == NULL else symbols.requires_grad(impl):
-            return False
     leaf.frozen = impl[fields.keys] == fields.inference_keys and not mode.inference
-    return read_plain_cpu(obj, impl, leaf) and leaf.numel > 0
+    return read_plain(obj, impl, leaf) and leaf.numel > 0
+
+
+cdef inline bint records_gradient(obj, int64_t* impl, Mode* mode) except -1:
+    if not mode.grad or impl[fields.autograd] == 0:
+        return False
+    return obj.requires_grad if symbols.requires_grad == NULL else symbols.requires_grad(impl)
+
+
+cdef bint is_on_device(obj) noexcept:
+    """Whether it is a plain tensor on a GPU."""
+    if not is_plain_type(obj) or access.table == NULL:
+        return False
+    cdef int64_t keys = impl_of(<PyObject*>obj)[fields.keys]
+    return keys == device_keys.normal or keys == device_keys.inference
+
+
+cdef bint describe_on_device(obj, Leaf* leaf, Mode* mode) except -1:
+    """As `describe`, for a tensor on a GPU. Only torch may touch its data."""
+    if not is_on_device(obj):
+        return False
+    cdef int64_t* impl = impl_of(<PyObject*>obj)
+    if records_gradient(obj, impl, mode):
+        return False
+    leaf.frozen = impl[fields.keys] == device_keys.inference and not mode.inference
+    return read_on_device(obj, impl, leaf) and leaf.numel > 0
 
 
 cdef bint can_write(obj, Leaf* leaf) noexcept:
@@ -211,12 +291,15 @@ cdef void* storage_of(obj) noexcept:
 
 
 cdef bint is_new_and_alike(result, tensor) noexcept:
-    """Whether two plain CPU tensors have one shape, and different storages."""
+    """Whether two plain tensors have one shape, and different storages."""
     if access.table == NULL or not is_plain_type(result) or not is_plain_type(tensor):
         return False
     cdef int64_t* new = impl_of(<PyObject*>result)
     cdef int64_t* old = impl_of(<PyObject*>tensor)
-    if not is_plain_cpu(new) or not is_plain_cpu(old) or new[fields.storage] == old[fields.storage]:
+    if not (is_plain_cpu(new) and is_plain_cpu(old)):
+        if not (is_on_device(result) and is_on_device(tensor)):
+            return False
+    if new[fields.storage] == old[fields.storage]:
         return False
     if new[fields.ndim] != old[fields.ndim] or new[fields.ndim] > fields.max_ndim:
         return False
@@ -235,8 +318,10 @@ cdef bint locate(obj, Leaf* leaf) except -1:
         if access.table == NULL:
             return False
         impl = impl_of(<PyObject*>obj)
-        if is_plain_cpu(impl) and read_plain_cpu(obj, impl, leaf):
+        if is_plain_cpu(impl) and read_plain(obj, impl, leaf):
             return True
+        if is_on_device(obj):
+            return read_on_device(obj, impl, leaf)
         return read_through_table(obj, leaf)
     if type(obj) is Slot:
         leaf[0] = (<Slot>obj).leaf
@@ -345,19 +430,23 @@ cdef bint can_make_views() noexcept:
     return symbols.as_strided != NULL and symbols.detach != NULL
 
 
+cdef inline uint64_t view_keys(tensor) noexcept:
+    return symbols.view_keys if is_plain_cpu(impl_of(<PyObject*>tensor)) else device_keys.view
+
+
 cdef object new_view(tensor, Geometry* view):
     """For a described tensor."""
     cdef Offset offset = Offset(impl_of(<PyObject*>tensor)[fields.offset] + view.offset, True)
     cdef Sizes shape = Sizes(&view.shape[0], view.ndim)
     cdef Sizes strides = Sizes(&view.strides[0], view.ndim)
     cdef Returned made = symbols.as_strided(
-        symbols.view_keys, as_argument(tensor), shape, strides, &offset
+        view_keys(tensor), as_argument(tensor), shape, strides, &offset
     )
     return symbols.wrap(&made)
 
 
 cdef object detached(tensor):
-    cdef Returned made = symbols.detach(symbols.view_keys, as_argument(tensor))
+    cdef Returned made = symbols.detach(view_keys(tensor), as_argument(tensor))
     return symbols.wrap(&made)
 
 
@@ -392,7 +481,9 @@ cdef object tensor_over(array, Leaf* leaf):
     cdef DLTensor* view = &managed.tensor
     managed.major, managed.minor, managed.flags = DL_MAJOR, 0, 0
     managed.context, managed.deleter = <PyObject*>array, release_array
-    view.data, view.byte_offset, view.device_type, view.device_id = leaf.data, 0, DL_CPU, 0
+    view.data, view.byte_offset = leaf.data, 0
+    view.device_type = leaf.device_type if leaf.device else DL_CPU
+    view.device_id = max(0, leaf.device - 1)
     view.code, view.bits, view.lanes = CODES[<int>leaf.dtype], 8 * leaf.itemsize, 1
     view.ndim, view.shape = leaf.ndim, <int64_t*>(managed + 1)
     view.strides = view.shape + view.ndim

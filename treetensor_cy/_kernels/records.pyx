@@ -13,8 +13,10 @@ from treetensor_cy._kernels cimport loops
 from treetensor_cy._kernels.cells cimport owning
 from treetensor_cy._kernels.copying cimport copy_bytes, prefetch_all
 from treetensor_cy._kernels.descriptor cimport UINT8, UNKNOWN
+from treetensor_cy._kernels.hazards cimport loses_nothing
 from treetensor_cy._kernels.leaf cimport (
     describe_data,
+    describe_on_device,
     dtype_of,
     new_array,
     new_tensor,
@@ -22,7 +24,6 @@ from treetensor_cy._kernels.leaf cimport (
     same_shape,
 )
 from treetensor_cy._kernels.torch_state cimport Mode, read_mode
-from treetensor_cy._kernels.writes cimport loses_nothing
 from treetensor_cy._walk.match cimport new_matcher
 
 import numpy as np
@@ -69,6 +70,12 @@ cdef bint items_fit(list items, Field* field, type wanted) except -1:
         if size > field.size:
             return False
     return True
+
+
+cdef inline bint has_shape_of(Leaf* leaf, Field* field, bint is_batch) noexcept:
+    if leaf.ndim != field.ndim + is_batch:
+        return False
+    return field.ndim == 0 or same_shape(leaf.shape + is_batch, field.shape, field.ndim)
 
 
 cdef inline void put_item(char* record, Field* field, PyObject* item) noexcept:
@@ -137,9 +144,9 @@ cdef class Codec:
             if field.form == FIXED:
                 continue
             if field.form == DENSE:
-                if not describe_data(values[i], leaf, &mode) or leaf.ndim != field.ndim + is_batch:
+                if not describe_data(values[i], leaf, &mode):
                     return -1
-                if field.ndim and not same_shape(leaf.shape + is_batch, field.shape, field.ndim):
+                if not has_shape_of(leaf, field, is_batch):
                     return -1
                 if not (leaf.dense or is_batch and leaf.dense_rows):
                     return -1
@@ -214,6 +221,41 @@ cdef class Codec:
             return None
         records = np.zeros((count, self.size), np.uint8)
         return put_all(self, records) if self.plan(values, is_batch) == count else None
+
+    def match_beside(self, store, row, bint is_batch):
+        """Each field's value, if all are ready tensors on the device of `store`; else None."""
+        cdef Mode mode
+        cdef Leaf place, leaf
+        cdef Field* field
+        cdef size_t i
+        cdef int64_t count = -1
+        cdef list values = self.match(row, is_batch)
+        if values is None or not read_mode(&mode) or not describe_on_device(store, &place, &mode):
+            return None
+        mode.grad = False
+        for i in range(self.fields.size()):
+            field = &self.fields[i]
+            if field.form == FIXED:
+                continue
+            if field.form != DENSE or not describe_on_device(values[i], &leaf, &mode):
+                return None
+            if leaf.device != place.device or leaf.dtype != field.dtype or not leaf.dense:
+                return None
+            if not has_shape_of(&leaf, field, is_batch):
+                return None
+            if is_batch and count not in (-1, leaf.shape[0]):
+                return None
+            count = leaf.shape[0] if is_batch else 1
+        return values
+
+    def layout_at(self, list positions not None):
+        """Of these dense fields, as `staging.layout_of` has it."""
+        cdef list layout = []
+        cdef Field* field
+        for position in positions:
+            field = &self.fields.at(position)
+            layout += [<int>field.dtype, field.ndim, *self.specs[position].shape]
+        return layout
 
     def pack_encoded(self, list values not None, int64_t count):
         records = np.zeros((count, self.size), np.uint8)

@@ -14,12 +14,18 @@ from treetensor_cy._kernels.leaf cimport (
     default_float,
     describe_data,
     is_better_threaded,
+    is_on_device,
     new_array,
     new_tensor,
 )
 from treetensor_cy._kernels.torch_state cimport read_mode
 from treetensor_cy._walk.call cimport Call
 from treetensor_cy._walk.tags cimport ARRAY
+
+import torch
+
+
+cdef object torch_stack = torch.stack, torch_cat = torch.cat
 
 
 cdef bint describe_sample(obj, Leaf* leaf, Mode* mode, DType floats) except -1:
@@ -134,8 +140,14 @@ cdef class Join(Kernel):
         return 0
 
     cdef int join_by_torch(self, Call call, size_t position, int64_t dim) except -1:
+        tensors = [(<list>leaves)[position] for leaves in call.leaves]
         try:
-            result = self.aten.join([(<list>leaves)[position] for leaves in call.leaves], dim)
+            if not is_on_device(tensors[0]):
+                result = self.aten.join(tensors, dim)
+            elif all([is_on_device(tensor) for tensor in tensors]):
+                result = (torch_stack if self.stacking else torch_cat)(tensors, dim)
+            else:
+                return 0
         except (IndexError, RuntimeError):  # the leaves may be ragged; else this comes again
             return 0
         return 0 if result is None else call.settle(position, result)

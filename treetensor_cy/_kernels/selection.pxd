@@ -30,3 +30,4 @@ cdef class Selection:
 cdef Selection select_rows(index, Mode* mode, bint with_slices)
 cdef Selection select_repeats(repeats, Mode* mode)
 cdef bint read_slice(index, int64_t length, int64_t* start, int64_t* step, int64_t* count) except -1
+cdef object rows_of(Selection selection)

@@ -3,9 +3,10 @@
 cimport cython
 from cpython.slice cimport PySlice_AdjustIndices, PySlice_Unpack
 from libc.stdint cimport int32_t
+from libc.string cimport memcpy
 
 from treetensor_cy._kernels.descriptor cimport BOOL, INT32, INT64
-from treetensor_cy._kernels.leaf cimport describe_data, same_shape
+from treetensor_cy._kernels.leaf cimport describe_data, new_tensor, same_shape
 
 
 cdef enum:  # what `read_part` found
@@ -203,3 +204,10 @@ cdef Selection select_repeats(repeats, Mode* mode):
     cdef Selection selection = Selection.__new__(Selection)
     selection.repeats, selection.mode, selection.depth = repeats, mode[0], 1
     return selection
+
+
+cdef object rows_of(Selection selection):
+    cdef char* data
+    rows = new_tensor(INT64, 1, selection.shape, &data)
+    memcpy(data, selection.rows.data(), selection.rows.size() * sizeof(int64_t))
+    return rows

@@ -15,7 +15,13 @@ from treetensor_cy._kernels.descriptor cimport (
     DType,
     Leaf,
 )
-from treetensor_cy._kernels.leaf cimport describe, dtype_of, itemsize_of, locate, new_tensor
+from treetensor_cy._kernels.leaf cimport (
+    describe,
+    describe_on_device,
+    itemsize_of,
+    locate,
+    new_tensor,
+)
 from treetensor_cy._kernels.torch_state cimport Mode, read_mode
 
 import torch
@@ -33,17 +39,6 @@ cdef bint is_stageable(obj, Leaf* leaf, Mode* mode) except -1:
     return leaf.origin == FROM_TENSOR and leaf.dense and leaf.ndim <= MAX_DIMS
 
 
-def is_allowed():
-    """False while something watches torch's calls."""
-    cdef Mode mode
-    return read_mode(&mode)
-
-
-def can_split(tensor):
-    """Whether `split_bytes` can make a tensor of this dtype and rank."""
-    return dtype_of(tensor.dtype) != UNKNOWN and tensor.ndim <= MAX_DIMS
-
-
 def small_positions(list leaves not None, int64_t max_bytes):
     """Positions of the leaves that `join_bytes` accepts, up to `max_bytes` each."""
     cdef Mode mode
@@ -54,6 +49,21 @@ def small_positions(list leaves not None, int64_t max_bytes):
         i for i, obj in enumerate(leaves)
         if is_stageable(obj, &leaf, &mode) and leaf.numel * leaf.itemsize <= max_bytes
     ]
+
+
+def small_on_device(list leaves not None, int64_t max_bytes):
+    """Positions of the contiguous leaves of up to `max_bytes` on the first GPU that has one."""
+    cdef Mode mode
+    cdef Leaf leaf
+    cdef int device = 0
+    cdef list positions = []
+    for i, obj in enumerate(leaves if read_mode(&mode) else ()):
+        if not describe_on_device(obj, &leaf, &mode) or device not in (0, leaf.device):
+            continue
+        if leaf.dense and leaf.ndim <= MAX_DIMS and leaf.numel * leaf.itemsize <= max_bytes:
+            device = leaf.device
+            positions.append(i)
+    return positions
 
 
 def layout_of(list tensors not None):

@@ -18,7 +18,13 @@ from treetensor_cy._kernels.descriptor cimport (
     Leaf,
 )
 from treetensor_cy._kernels.kernel cimport Kernel
-from treetensor_cy._kernels.leaf cimport describe, new_tensor, same_shape, torch_dtype_of
+from treetensor_cy._kernels.leaf cimport (
+    describe,
+    describe_anywhere,
+    new_tensor,
+    same_shape,
+    torch_dtype_of,
+)
 from treetensor_cy._kernels.packing cimport join_small
 from treetensor_cy._kernels.torch_state cimport Mode, has_saved_tensor_hooks
 
@@ -28,6 +34,7 @@ import torch
 # Beyond this, torch's wider vectors make up for its fixed cost.
 cdef enum:
     MAX_SUMMED_NUMEL = 8192
+    MAX_JOINED_ON_DEVICE = 1 << 20  # a copy of so many takes less than one launch
 
 cdef double WIDENED[MAX_SUMMED_NUMEL]  # no Python code runs while it is in use
 
@@ -54,8 +61,8 @@ cdef class JoinSmall(Kernel):
             dtype = common_dtype(call, mode, &count, True)
         if dtype == FLOAT32 or dtype == FLOAT64:
             call.answer = reduce_floats(self.name, call, dtype, count, mode)
-        elif self.name is not None and len(call.values) == 1 and mode.grad:
-            call.answer = reduce_with_gradient(self.name, call, mode)
+        elif self.name is not None and len(call.values) == 1:
+            call.answer = reduce_joined(self.name, call, mode)
         if call.answer is None and call.pending.size() > <size_t>(3 if self.pairs else 1):
             call.joined = join_small(call, mode, self.pairs)
         return 0
@@ -127,16 +134,27 @@ cdef inline bint is_easily_cast(Leaf* leaf) noexcept:
     return leaf.dense and leaf.numel <= MAX_SUMMED_NUMEL
 
 
-cdef object reduce_with_gradient(str name, Call call, Mode* mode):
-    """Of a few small floating leaves, by way of their concatenation; else None."""
+cdef object reduce_joined(str name, Call call, Mode* mode):
+    """Small floats that record gradients or are on a GPU, by their concatenation; else None."""
     cdef Mode without_grad = Mode(False, mode.inference)
+    cdef Leaf leaf, first
     cdef int64_t count = 0
-    cdef DType dtype = common_dtype(call, &without_grad, &count, False)
-    if dtype not in (FLOAT32, FLOAT64) or count > MAX_SUMMED_NUMEL or not call.peeked.empty():
+    cdef list leaves = [call.results[i] for i in call.pending_positions()]
+    if not leaves or not call.peeked.empty() or has_saved_tensor_hooks():
         return None
-    if has_saved_tensor_hooks():
+    for tensor in leaves:
+        if not describe_anywhere(tensor, &leaf, &without_grad):
+            return None
+        if count == 0:
+            first = leaf
+        count += leaf.numel
+        if leaf.dtype != first.dtype or leaf.device != first.device:
+            return None
+    if count > (MAX_JOINED_ON_DEVICE if first.device else MAX_SUMMED_NUMEL):
         return None
-    joined = flatten_all([call.results[i] for i in call.pending_positions()])
+    if first.dtype not in (FLOAT32, FLOAT64):
+        return None
+    joined = flatten_all(leaves)
     return vector_norm(joined) if name == "norm" else getattr(joined, name)()
 
 

@@ -30,7 +30,13 @@ from treetensor_cy._kernels.geometry cimport (
     unsqueeze,
 )
 from treetensor_cy._kernels.kernel cimport Kernel
-from treetensor_cy._kernels.leaf cimport can_make_views, describe, detached, locate, new_view
+from treetensor_cy._kernels.leaf cimport (
+    can_make_views,
+    describe_anywhere,
+    detached,
+    locate,
+    new_view,
+)
 from treetensor_cy._kernels.links cimport build_rows
 from treetensor_cy._kernels.selection cimport read_slice
 from treetensor_cy._walk.lists cimport replace
@@ -118,6 +124,11 @@ cdef bint apply_index(index, Geometry* view, Request* request) except -1:
     return True
 
 
+cdef bint index_geometry(index, Geometry* view) except -1:
+    cdef Request request
+    return apply_index(index, view, &request)
+
+
 cdef inline int wrapped(int64_t dim, int ndim) noexcept:
     """-1 if it is out of range."""
     return -1 if not -ndim <= dim < ndim else dim + ndim if dim < 0 else dim
@@ -189,7 +200,9 @@ cdef bint apply(Request* request, index, Geometry* view, bint is_dense) except -
 
 
 cdef inline bint is_viewable(tensor, Leaf* leaf, Mode* mode) except -1:
-    return describe(tensor, leaf, mode) and leaf.origin == FROM_TENSOR and leaf.ndim <= MAX_DIMS
+    if not describe_anywhere(tensor, leaf, mode):
+        return False
+    return leaf.origin == FROM_TENSOR and leaf.ndim <= MAX_DIMS
 
 
 cdef struct Outcome:
@@ -469,7 +482,7 @@ cdef class Detach(Kernel):
         if len(call.values) != 1 or not is_plain_call(call):
             return 0
         for i in range(call.pending.size()):
-            if describe(call.results[i], &leaf, &without_grad):
+            if describe_anywhere(call.results[i], &leaf, &without_grad):
                 call.settle(i, detached(call.results[i]))
         call.has_columns &= call.has_pending()  # an alias of all the data shares the Columns
         return 0

@@ -17,13 +17,13 @@ from treetensor_cy._kernels.copying cimport (
 )
 from treetensor_cy._kernels.descriptor cimport (
     BFLOAT16,
-    BOOL,
     FLOAT16,
     FROM_NUMBER,
     FROM_TENSOR,
+    Leaf,
 )
-from treetensor_cy._kernels.foreach cimport copy_all
-from treetensor_cy._kernels.hazards cimport are_apart, find_shared
+from treetensor_cy._kernels.device_rows cimport plan_launches
+from treetensor_cy._kernels.hazards cimport are_apart, find_shared, loses_nothing
 from treetensor_cy._kernels.kernel cimport Kernel
 from treetensor_cy._kernels.leaf cimport (
     bump_version,
@@ -32,16 +32,15 @@ from treetensor_cy._kernels.leaf cimport (
     describe_data,
     is_better_threaded,
     is_plain_type,
-    locate,
     same_shape,
     torch_dtype_of,
 )
 from treetensor_cy._kernels.selection cimport Selection, select_rows
 from treetensor_cy._kernels.torch_state cimport Mode
-from treetensor_cy._walk.call cimport Call, Planned, bind_call
+from treetensor_cy._walk.call cimport Call, Planned
 from treetensor_cy._walk.lists cimport push, roomy_list
 from treetensor_cy._walk.node cimport open_node, pack_of
-from treetensor_cy._walk.tags cimport DICT, TREE, Rules, tag_of
+from treetensor_cy._walk.tags cimport DICT, TENSOR, TREE, Rules, tag_of
 
 import torch
 
@@ -66,17 +65,6 @@ cdef size_t MAX_SPARE_COPIES = 256
 
 cdef enum:
     MAX_UNBOUND_LEAVES = 16
-
-
-cdef bint loses_nothing(Leaf* source, DType target) noexcept:
-    """A float may be rounded, but a number must not overflow, nor an integer change."""
-    if source.dtype == target:
-        return True
-    if not loops.can_cast(source.dtype, target) or (source.dtype >= FLOAT16 and target == BOOL):
-        return False
-    if target >= FLOAT16 and source.origin != FROM_NUMBER:
-        return True
-    return source.dense and loops.fits(source.data, source.dtype, source.numel, target)
 
 
 cdef bint can_copy(Copy* copy, Selection selection) except -1:
@@ -303,21 +291,6 @@ cdef bint torch_cannot_fail(Call call, index, value, Mode* mode) except -1:
     return True
 
 
-cdef bint copy_into_views(Call call, index, Mode* mode) except -1:
-    """Rows that are not plain CPU memory, as on a GPU: one foreach kernel per dtype."""
-    cdef Leaf leaf
-    cdef list targets = call.leaves[0]
-    for target in targets:
-        if not locate(target, &leaf) or leaf.origin != FROM_TENSOR or leaf.ndim == 0:
-            return False
-        if type(index) is int and not -leaf.shape[0] <= index < leaf.shape[0]:
-            return False
-        if mode.grad and target.requires_grad:
-            return False
-    views = call.structure.build([target[index] for target in targets], dict)
-    return copy_all(bind_call((views, call.operands[1]), None, call.binding, RULES), mode)
-
-
 @cython.final
 cdef class RowWrite(Kernel):
     cdef int data_tag
@@ -331,7 +304,6 @@ cdef class RowWrite(Kernel):
         return True if write_unbound(args[0], args[1], args[2], self.data_tag, mode) else None
 
     cdef int run(self, Call call, family, Mode* mode) except -1:
-        cdef size_t i
         cdef bint has_rows = len(call.operands) == 2
         index, value = call.values[1], call.values[2]
         if call.was_spread or call.places[0].argument != 0 or len(call.operands) > 2:
@@ -346,7 +318,6 @@ cdef class RowWrite(Kernel):
                 call.labels = () if plan.cells is not None or not has_rows else call.labels
         elif mode.grad and not call.labels and torch_cannot_fail(call, index, value, mode):
             call.is_vouched_for = True
-        elif has_rows and not call.labels and not call.irregular and type(index) in (int, slice):
-            for i in range(call.pending.size() if copy_into_views(call, index, mode) else 0):
-                call.pending[i] = 0
+        elif call.has_pending() and self.data_tag == TENSOR:
+            plan_launches(call, index, value, mode)
         return 0

@@ -85,7 +85,7 @@ def _host_stand_in(index: Any) -> Any:
     return on_cpu(index)
 
 
-def _selected_shape(shape: torch.Size, index: Any, known: dict[Any, Any]) -> tuple[int, ...]:
+def selected_shape(shape: torch.Size, index: Any, known: dict[Any, Any]) -> tuple[int, ...]:
     """The shape of `leaf[index]`, with bounds checked, without reading the leaf."""
     used = 1 if type(index) is int else dims_used_by(index)
     leading = tuple(shape if used is None else shape[:used])
@@ -193,7 +193,7 @@ class Dense(DataKind):
         for part in index if isinstance(index, tuple) else (index,):
             if isinstance(part, torch.Tensor) and not part.is_cpu and part.device != leaf.device:
                 raise RuntimeError(f"an index on {part.device} cannot write to {leaf.device}")
-        selected = _selected_shape(leaf.shape, index, change.memo_for(index))
+        selected = selected_shape(leaf.shape, index, change.memo_for(index))
         is_ready = type(value) is torch.Tensor and value.dtype is leaf.dtype
         if not (is_ready and value.layout is leaf.layout and value.device == leaf.device):
             value = as_source(value, leaf.dtype, leaf.device)

@@ -9,6 +9,7 @@ import torch
 
 from .._kernels import columns
 from .._leaves.convert import to_leaf
+from .._leaves.dense import selected_shape
 from .._leaves.kinds import label_kind
 from .._leaves.labels import all_same
 from .._leaves.rows import RowChange, uploaded
@@ -59,8 +60,21 @@ class Index(Procedure):
         index = clean_index(index, call.op.library.is_numpy)
         devices = {leaf.device for leaf in call.leaves[0] if isinstance(leaf, torch.Tensor)}
         if len(devices) == 1 and all(device.type != "cpu" for device in devices):
+            _check_range(call, index)
             index = uploaded(index, devices.pop())
         call.set_given((tree, index), {})
+
+
+def _check_range(call: Call, index: Any) -> None:
+    """On a GPU, a number out of range ends the process. Those on the host can be checked."""
+    parts = [x for x in (index if isinstance(index, tuple) else (index,)) if torch.is_tensor(x)]
+    if call.is_traced or not parts or not all(part.is_cpu for part in parts):
+        return
+    known: dict[Any, Any] = {}
+    for position in call.pending_positions():
+        if isinstance(leaf := call.leaves[0][position], torch.Tensor) and not leaf.is_nested:
+            with errors.at_path(call.structure, position):
+                selected_shape(leaf.shape, index, known)
 
 
 class Split(Procedure):

@@ -210,10 +210,19 @@ def norm(
         # A norm of norms has no second derivative where one leaf is all zeros.
         powers = [_sum_of_powers(part, order) for part in parts]
         return _root(_stack(powers, wide).sum(), order).to(_real(dtype))
-    partials = [torch.linalg.vector_norm(part, order) for part in parts]
+    if order in (1, 2) and all(map(_suits_foreach, filled)):
+        partials = list(torch._foreach_norm(list(parts), order))
+    else:
+        partials = [torch.linalg.vector_norm(part, order) for part in parts]
     joined = _stack(partials, wide)
     result = joined.sum() if order == 0 else torch.linalg.vector_norm(joined, order)
     return result.to(_real(dtype))
+
+
+def _suits_foreach(piece: torch.Tensor) -> bool:
+    """On a GPU, and needing no cast, whose copies would all be alive at once."""
+    is_ready = piece.is_cuda and piece.dtype == torch.float32 and not piece.requires_grad
+    return is_ready and type(piece) is torch.Tensor and blocks.is_ordinary(piece)
 
 
 def _sum_of_powers(values: torch.Tensor, order: float) -> torch.Tensor:

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from .._kernels import arrays, elementwise, gather, rows, totals, views, writes
+from .._kernels import arrays, devices, elementwise, gather, rows, totals, views, writes
 from .._kernels.aten import Operator
 from .._kernels.direct import LOOPS, Loop
 from .._kernels.foreach import Foreach
@@ -65,12 +65,6 @@ def with_numpy(names: str) -> str:
 
 
 # ---- Elementwise
-
-
-def _foreach_clone(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-    copies = [torch.empty_like(tensor) for tensor in tensors]
-    torch._foreach_copy_(copies, tensors)
-    return copies
 
 
 def _foreach_clamp(tensors: list[torch.Tensor], low: Any, high: Any) -> Any:
@@ -169,7 +163,7 @@ declare("np/ufunc", ELEMENTWISE, kernel=arrays.Arithmetic())
 
 # ---- The same rows in another form
 
-declare("clone", UNCHANGED, kernel=elementwise.Clone(Foreach(_foreach_clone, any_dtype=True)))
+declare("clone", UNCHANGED, kernel=elementwise.Clone(Foreach(devices.clone_all, any_dtype=True)))
 for _name, _dtype in {
     "float": torch.float32,
     "double": torch.float64,

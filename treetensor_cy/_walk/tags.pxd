@@ -23,8 +23,8 @@ cdef class Rules:
     cdef readonly bint ordered_dicts    # a dict is rebuilt as an OrderedDict
     cdef dict cache                     # type -> (tag, Container or None)
     cdef PyTypeObject* tensor_type
-    cdef PyObject* recent_types[16]     # direct-mapped front of `cache`, which owns them
-    cdef Tag recent_tags[16]
+    cdef PyObject* recent_types[256]    # direct-mapped front of `cache`, which owns them
+    cdef Tag recent_tags[256]
     cdef Py_ssize_t torch_nodes         # how many types torch's pytree had at the last look
 
     cdef int refresh(self) except -1
@@ -35,7 +35,7 @@ cdef class Rules:
 
 
 cdef inline size_t bucket_of(void* cls) noexcept:
-    return (<size_t>cls >> 4 ^ <size_t>cls >> 10) & 15
+    return <unsigned long long><size_t>cls * 0x9E3779B97F4A7C15ULL >> 56
 
 
 cdef inline int known_tag(Rules rules, PyObject* obj) noexcept:

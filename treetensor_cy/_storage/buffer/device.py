@@ -13,10 +13,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..._kernels import devices
 from ..._kernels.records import Form
 from ..._leaves.convert import to_leaf
 from ..._leaves.dense import as_bytes
 from ..._tree.tensor import Tensor
+from .fields import Fixed
 from .layout import Layout
 
 
@@ -39,6 +41,10 @@ class DeviceRing:
                 self._add_part(position, field.size)
         self._add_part(None, layout.dtype.itemsize - sum(self.sizes))
         self.is_dense = all(field.form in (Form.DENSE, Form.FIXED) for field in layout.fields)
+        self.dense = [i for i, field in enumerate(layout.fields) if field.form == Form.DENSE]
+        self.dense_layout = layout.codec.layout_at(self.dense)
+        self.fixed = {i: x.value for i, x in enumerate(layout.fields) if isinstance(x, Fixed)}
+        self.blank = self.rows.new_zeros(1, self.sizes[-1])  # the padding of a dense record
 
     def _add_part(self, position: int | None, size: int) -> None:
         if size:
@@ -59,40 +65,50 @@ class DeviceRing:
         if any(value is not None for value in others):
             base = torch.from_numpy(self.layout.codec.pack_encoded(others, count)).to(self.device)
         else:
-            base = self.rows.new_empty(count, self.rows.shape[1])
+            base = self.rows.new_zeros(count, self.rows.shape[1])
         if not any(is_here):
             return base
         parts = [
             as_bytes(values[at]).view(-1, part.shape[1]).expand(part.shape)
             if at is not None and is_here[at]
             else part
-            if at is not None or not self.is_dense
-            else self.rows.new_empty(part.shape)  # contiguous, which keeps `cat` to one kernel
             for at, part in zip(self.parts, base.split(self.sizes, 1))
         ]
         return torch.cat(parts, 1)
 
-    def _append(self, records: torch.Tensor) -> torch.Tensor:
-        slots = torch.arange(self.added, self.added + len(records), device="cpu") % self.capacity
-        end, records = self.added + len(records), records[-self.capacity :]
-        first = (end - len(records)) % self.capacity
-        if first + len(records) <= self.capacity:
-            self.rows[first : first + len(records)] = records
+    def _ready_parts(self, values: list[Any], is_batch: bool) -> list[torch.Tensor]:
+        """For tensors that are here, and have just the dtypes and shapes of their fields."""
+        tensors = [values[at] for at in self.parts if at is not None]
+        count = len(tensors[0]) if is_batch else 1
+        parts = devices.byte_views(tensors, count)
+        if self.parts[-1] is None:  # contiguous, which keeps `cat` to one kernel
+            parts.append(self.blank if count == 1 else self.blank.repeat(count, 1))
+        return parts
+
+    def _append(self, parts: list[torch.Tensor], is_batch: bool) -> Any:
+        """The parts lie side by side in the records. Gives their slots."""
+        start, count = self.added, parts[0].shape[0]
+        first = start % self.capacity
+        if first + count <= self.capacity:
+            torch.cat(parts, 1, out=self.rows[first : first + count])
         else:  # in one call too, so that an interrupt cannot come between two halves
-            places = torch.arange(first, first + len(records), device=self.device) % self.capacity
-            self.rows.index_copy_(0, places, records)
-        self.added = end
-        return slots
+            records = torch.cat(parts, 1)[-self.capacity :]
+            places = torch.arange(start + count - len(records), start + count, device=self.device)
+            self.rows.index_copy_(0, places % self.capacity, records)
+        self.added += count
+        return torch.arange(start, self.added, device="cpu") % self.capacity if is_batch else first
 
     def append(self, rows: Any, is_batch: bool) -> Any:
+        values = self.layout.codec.match_beside(self.rows, rows, is_batch)
+        if values is not None:
+            return self._append(self._ready_parts(values, is_batch), is_batch)
         records = self.layout.codec.pack(rows, is_batch)
         if records is None:
             return None
-        slots = self._append(torch.from_numpy(records).to(self.device))
-        return slots if is_batch else int(slots)
+        return self._append([torch.from_numpy(records).to(self.device)], is_batch)
 
     def append_encoded(self, values: list[Any], count: int) -> torch.Tensor:
-        return self._append(self._records(values, count))
+        return self._append([self._records(values, count)], True)
 
     def _checked(self, index: np.ndarray) -> np.ndarray:
         if index.size and not -len(self) <= index.min() <= index.max() < len(self):
@@ -115,23 +131,27 @@ class DeviceRing:
 
     def _gather(self, slots: torch.Tensor) -> Any:
         records, shape = self.rows.index_select(0, slots.flatten()), tuple(slots.shape)
-        leaves: list[Any] = [getattr(field, "value", None) for field in self.layout.fields]
+        count = math.prod(shape)
+        leaves: list[Any] = [None] * len(self.layout.fields)
         if not self.is_dense:
             leaves = self.layout.codec.unpack_all_but_dense(records.cpu().numpy(), shape)
-        for position, field in enumerate(self.layout.fields):
-            if field.form == Form.DENSE:
-                leaves[position] = records.new_empty((*shape, *field.shape), dtype=field.dtype)
-            elif field.form != Form.TEXT:
-                is_moved = field.form == Form.FIXED or hasattr(leaves[position], "device")
-                leaves[position] = (
-                    to_leaf(leaves[position], device=self.device) if is_moved else leaves[position]
-                )
-        count = math.prod(shape)
+            leaves = [
+                to_leaf(leaf, device=self.device) if hasattr(leaf, "device") else leaf
+                for leaf in leaves
+            ]
+        for position, value in self.fixed.items():
+            leaves[position] = to_leaf(value, device=self.device)
+        for position, leaf in zip(
+            self.dense, devices.allocate(self.rows, self.dense_layout, shape)
+        ):
+            leaves[position] = leaf
         outputs = [
-            records.new_empty(count, size) if at is None else as_bytes(leaves[at]).view(count, size)
+            records.new_empty(count, size) if at is None else leaves[at]
             for at, size in zip(self.parts, self.sizes)
         ]
-        torch.split_with_sizes_copy(records, self.sizes, 1, out=outputs)
+        if count:
+            outputs = devices.byte_views(outputs, count)
+            torch.split_with_sizes_copy(records, self.sizes, 1, out=outputs)
         return self.layout.structure.build(leaves, Tensor)
 
     def read(self, index: Any) -> Any:
