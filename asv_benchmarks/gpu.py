@@ -42,6 +42,15 @@ def _buffer(lib, device, adds):
     )
 
 
+def _norm(lib):
+    plain = data.wide(90, 4096)
+    tree, leaves = lib.tree(plain), by_hand.flatten(plain)
+    return lib.choose(
+        ours=lambda: tree.norm(reduce=True),
+        hand=lambda: torch.stack(torch._foreach_norm(leaves)).norm(),
+    )
+
+
 def cases_on(device):
     def on_device(case):
         def make(lib):
@@ -54,6 +63,7 @@ def cases_on(device):
     yield Case("move", "and back", lambda lib: _move(lib, device, "cpu"))
     yield Case("store", "Buffer.add", lambda lib: _buffer(lib, device, True))
     yield Case("store", "Buffer.sample", lambda lib: _buffer(lib, device, False))
+    yield on_device(Case("wide", "norm of 90 leaves of 4,096", _norm))
     for case in CASES.values():
         if case.group in ("everyday", "wide") and not any(w in case.title for w in ON_THE_HOST):
             yield on_device(case)

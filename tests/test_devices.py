@@ -76,6 +76,38 @@ def test_results(name, mode, accelerator):
         assert_same(WORK[name](batch().to(accelerator)).cpu(), expected)
 
 
+@pytest.mark.parametrize("index", [[[0, 1], [1, 2]], [[0, -5], [1, 2]]])
+@pytest.mark.parametrize("is_strided", [False, True])
+@pytest.mark.parametrize("with_gradient", [False, True])
+def test_the_last_of_two_writes_to_a_row_wins_in_every_leaf(
+    index, is_strided, with_gradient, device, both_paths
+):
+    index = torch.tensor(index, device=device)
+    index = index.T.contiguous().T if is_strided else index
+    values = torch.tensor([[1.0, 3.0], [2.0, 4.0]], device=device, requires_grad=with_gradient)
+    tree = ttorch.zeros({"a": (6,), "b": (6,)}, device=device)
+    tree.name = ttorch.Column([""] * 6)
+    names = ttorch.Column(np.array([["1", "2"], ["3", "4"]], dtype=object))
+    tree[index] = {"a": values.T, "b": values.T.contiguous(), "name": names}
+    assert tree.a.tolist() == tree.b.tolist() == [1, 3, 4, 0, 0, 0] and tree.name[1] == "3"
+    if with_gradient:
+        tree.sum().backward()
+        assert values.grad.tolist() == [[2, 2], [2, 2]]  # as in torch
+
+
+def test_many_writes_to_few_rows(device):
+    rows = ttorch.Tensor({key: torch.arange(3000.0).repeat(500, 1).T for key in "ab"}).to(device)
+    tree = ttorch.zeros_like(rows[:3].clone())
+    tree[np.arange(3000) % 3] = rows
+    assert_same(tree, rows[-3:])
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_scalar_is_not_rounded_to_half_precision_first(dtype, accelerator):
+    leaves = {key: torch.tensor([0, 0.5, 0.001], dtype=dtype, device=accelerator) for key in "abc"}
+    assert_same(ttorch.Tensor(leaves).clone().mul_(70000.0).a, leaves["a"].mul_(70000.0))
+
+
 def test_a_view_writes_through_to_its_strings(accelerator):
     tree = batch().to(accelerator)
     tree[1:3][0] = batch(first=10).to(accelerator)[0]
@@ -123,7 +155,8 @@ def test_launches_do_not_grow_with_the_leaves(accelerator):
 def test_a_buffer_takes_rows_that_are_on_its_device(capacity, accelerator, monkeypatch):
     monkeypatch.setattr("treetensor_cy._storage.buffer.buffer.HOST_DEVICE_TYPES", set())
     rows = batch(13).pick("id", "odd", "x").to(accelerator)
-    buffer = ttorch.Buffer(rows[0], capacity, device=accelerator)
+    with torch.inference_mode():
+        buffer = ttorch.Buffer(rows[0], capacity, device=accelerator)
     assert torch_calls(lambda: buffer.add(rows[0])).count("aten::cat") == 1
     assert buffer.extend(rows[1:7]).tolist() == [i % capacity for i in range(1, 7)]
     assert buffer.add(rows[7]) == 7 % capacity

@@ -16,13 +16,13 @@ from treetensor_cy._kernels.descriptor cimport (
     FROM_NUMBER,
     MAX_DIMS,
 )
-from treetensor_cy._kernels.dlpack cimport DL_CPU
 from treetensor_cy._kernels.geometry cimport Geometry, start_from, unsqueeze
 from treetensor_cy._kernels.leaf cimport (
     as_argument,
     can_make_views,
     describe,
     describe_anywhere,
+    is_in_host_memory,
     is_on_device,
     is_plain_type,
     new_tensor,
@@ -248,9 +248,8 @@ cdef object new_on_device(Leaf* beside, DType dtype, int ndim, int64_t* shape):
     """As `torch.empty` makes it, or None if this torch lacks the function."""
     if empty == NULL or translate == NULL or not can_make_views():
         return None
-    cdef bint is_cpu = beside.device == 0 or beside.device_type == DL_CPU
     # torch's Device is a type, with 0 for the CPU and 1 for CUDA, and an index.
-    cdef int device = 0xFF00 if is_cpu else 1 | (beside.device - 1) << 8
+    cdef int device = 0xFF00 if is_in_host_memory(beside) else 1 | (beside.device - 1) << 8
     cdef int code = torch_code_of(dtype)
     cdef Sizes sizes = Sizes(shape, ndim)
     cdef Returned made

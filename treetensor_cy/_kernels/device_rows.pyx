@@ -266,7 +266,7 @@ cdef int plan_launches(Call call, index, value, Mode* mode) except -1:
         if not selection.fit(&first):
             return 0
         if not is_basic_index(index):
-            if selection.depth != 1 or selection.ndim != 1:
+            if selection.depth != 1 or selection.ndim != 1 or selection.has_repeats():
                 return 0
             index = uploaded_rows(selection, index, call)
     plan.copies, plan.writes = {}, []

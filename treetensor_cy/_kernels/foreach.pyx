@@ -12,7 +12,13 @@ from treetensor_cy._kernels.descriptor cimport (
     Leaf,
 )
 from treetensor_cy._kernels.device_rows cimport starts_on_device
-from treetensor_cy._kernels.leaf cimport bump_version, describe_anywhere, is_on_device, same_shape
+from treetensor_cy._kernels.leaf cimport (
+    bump_version,
+    describe_anywhere,
+    is_in_host_memory,
+    is_on_device,
+    same_shape,
+)
 
 
 # Fewer leaves do not repay the set-up. On the CPU a foreach kernel only saves call overhead.
@@ -64,7 +70,7 @@ cdef list find_groups(Call call, Mode* mode, bint takes_tensor_scalar, bint any_
             continue
         if not (any_dtype or FLOAT16 <= first.dtype <= FLOAT64):
             continue
-        if not any_dtype and first.device == 0 and first.itemsize == 2:
+        if not any_dtype and first.itemsize == 2 and is_in_host_memory(&first):
             continue  # on the CPU, `_foreach_mul_` rounds its scalar to half precision first
         if UINT16 <= first.dtype <= UINT64:  # CUDA's foreach kernels lack these
             continue

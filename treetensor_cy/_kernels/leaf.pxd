@@ -3,6 +3,7 @@ from libc.stdint cimport int64_t
 
 from treetensor_cy._walk.structure cimport StandIn
 from treetensor_cy._kernels.descriptor cimport MAX_DIMS, UNKNOWN, DType, Leaf, Origin
+from treetensor_cy._kernels.dlpack cimport DL_CPU
 from treetensor_cy._kernels.geometry cimport Geometry
 from treetensor_cy._kernels.torch_state cimport Mode
 
@@ -46,6 +47,11 @@ cdef bint is_better_threaded(double size) except -1
 
 cdef inline bint describe_anywhere(obj, Leaf* leaf, Mode* mode) except -1:
     return describe(obj, leaf, mode) or describe_on_device(obj, leaf, mode)
+
+
+cdef inline bint is_in_host_memory(Leaf* leaf) noexcept:
+    """Also while tests take the CPU as a device."""
+    return leaf.device == 0 or leaf.device_type == DL_CPU
 
 
 cdef inline void* as_argument(tensor) noexcept:

@@ -22,6 +22,7 @@ cdef class Selection:
     cdef bint has_dense_rows
 
     cdef bint fit(self, Leaf* leaf) except -1
+    cdef bint has_repeats(self) except -1
     cdef bint read_index(self) except -1
     cdef int read_part(self, part, int64_t length, vector[int64_t]& rows) except -1
     cdef bint read_repeats(self) except -1

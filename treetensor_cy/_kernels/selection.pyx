@@ -4,6 +4,7 @@ cimport cython
 from cpython.slice cimport PySlice_AdjustIndices, PySlice_Unpack
 from libc.stdint cimport int32_t
 from libc.string cimport memcpy
+from libcpp.algorithm cimport sort, unique
 
 from treetensor_cy._kernels.descriptor cimport BOOL, INT32, INT64
 from treetensor_cy._kernels.leaf cimport describe_data, new_tensor, same_shape
@@ -82,6 +83,11 @@ cdef class Selection:
             if self.depth == 2 and leaf.strides[0] != leaf.strides[1] * leaf.shape[1]:
                 return False
         return self.is_valid and self.ndim + leaf.ndim - self.depth <= MAX_DIMS
+
+    cdef bint has_repeats(self) except -1:
+        cdef vector[int64_t] rows = self.rows
+        sort(rows.begin(), rows.end())
+        return unique(rows.begin(), rows.end()) != rows.end()
 
     cdef bint read_index(self) except -1:
         cdef Leaf mask

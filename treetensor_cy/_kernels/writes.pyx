@@ -286,6 +286,8 @@ cdef bint torch_cannot_fail(Call call, index, value, Mode* mode) except -1:
             return False
         if not selection.fit(&copy.target) or not can_copy(&copy, selection):
             return False
+        if selection.ndim > 1:  # torch might take repeated numbers in another order for each leaf
+            return False
         if target._base is not None or (target.is_leaf and target.requires_grad):
             return False
     return True

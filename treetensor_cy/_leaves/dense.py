@@ -13,7 +13,8 @@ from torch._C import _autograd
 
 from .._table.indexing import dims_used_by
 from .._walk import walk
-from .column import on_cpu
+from . import repeats
+from .column import Column, on_cpu
 from .convert import holds_only_numbers, to_leaf
 from .protocol import Commit, DataKind, Facts
 from .rows import RowChange
@@ -85,10 +86,30 @@ def _host_stand_in(index: Any) -> Any:
     return on_cpu(index)
 
 
+def _indexed_dims(shape: torch.Size, index: Any) -> tuple[int, ...]:
+    used = 1 if type(index) is int else dims_used_by(index)
+    return tuple(shape if used is None else shape[:used])
+
+
+def _last_writers(leaf: torch.Tensor, index: Any, change: RowChange) -> torch.Tensor | None:
+    """An index on a device is read only for a Column, which has to wait for it anyway."""
+    tensors = [x for x in (index if isinstance(index, tuple) else (index,)) if torch.is_tensor(x)]
+    if walk.is_traced() or not tensors or not all(map(has_memory, tensors)):
+        return None
+    if torch._C._are_functorch_transforms_active():
+        return None
+    has_column = any(isinstance(change.call.leaves[0][i], Column) for i in change.call.labels)
+    if not has_column and not all(part.is_cpu for part in tensors):
+        return None
+    known, key = change.memo_for(index), ("last", _indexed_dims(leaf.shape, index))
+    if key not in known:
+        known[key] = repeats.last_writers(key[1], on_cpu(index))
+    return known[key]
+
+
 def selected_shape(shape: torch.Size, index: Any, known: dict[Any, Any]) -> tuple[int, ...]:
     """The shape of `leaf[index]`, with bounds checked, without reading the leaf."""
-    used = 1 if type(index) is int else dims_used_by(index)
-    leading = tuple(shape if used is None else shape[:used])
+    leading = _indexed_dims(shape, index)
     if leading not in known:
         blank = torch.empty((), dtype=torch.bool, device="cpu").expand(leading)
         known[leading] = tuple(blank[_host_stand_in(index)].shape)
@@ -201,6 +222,9 @@ class Dense(DataKind):
             check_fit(value.shape, selected)
         if leaf.dtype in _SIGNED:  # some releases of torch cannot index these
             leaf, value = leaf.view(_SIGNED[leaf.dtype]), value.view(_SIGNED[leaf.dtype])
+        if value.numel() > 1 and is_plain(value) and 0 not in selected:
+            last = _last_writers(leaf, index, change)
+            value = value if last is None else repeats.with_last_values(value, selected, last)
         return functools.partial(leaf.__setitem__, change.index_on(leaf.device, index), value)
 
     def encode(self, leaf: torch.Tensor, store: Callable[[torch.Tensor], Any]) -> dict[str, Any]:

@@ -30,7 +30,9 @@ def on_host(values: list[Any]) -> list[Any]:
 class DeviceRing:
     def __init__(self, layout: Layout, capacity: int, device: torch.device) -> None:
         self.layout, self.capacity, self.added = layout, capacity, 0
-        self.rows = torch.empty((capacity, layout.dtype.itemsize), dtype=torch.uint8, device=device)
+        with torch.inference_mode(False):  # so that it can be written in any mode
+            size = layout.dtype.itemsize
+            self.rows = torch.empty((capacity, size), dtype=torch.uint8, device=device)
         self.device = self.rows.device
         # A record in parts: each dense field's position and size, and None for what lies between.
         self.parts: list[int | None] = []
