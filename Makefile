@@ -1,6 +1,8 @@
 # Every target sets up what it needs in .venv.
 PYTHON ?= python3
 VENV ?= .venv
+# The pinned torch has no build for Python 3.15, which takes the newest that we declare.
+TORCH := "torch==2.13.0; python_version < '3.15'"
 BIN := $(abspath $(VENV))/bin
 SOURCES := setup.py $(shell find treetensor_cy -name '*.pyx' -o -name '*.pxd')
 export PATH := $(BIN):$(PATH)
@@ -66,5 +68,5 @@ asv-publish: $(VENV)/with-bench
 # Installs the package with the extra of that name, and builds it in place.
 $(VENV)/with-%: $(SOURCES) pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet torch==2.13.0 --editable '.[$*]'
+	$(BIN)/pip install --quiet $(TORCH) --editable '.[$*]'
 	touch $@

@@ -6,7 +6,7 @@ all raise instead of hanging or mixing fields. Small leaves then travel in one b
 
 from __future__ import annotations
 
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -42,7 +42,7 @@ def all_reduce(tree: _T, op: Any = dist.ReduceOp.SUM, group: Any = None) -> _T:
     {'loss': 0.5}
     """
     if isinstance(tree, torch.Tensor):
-        return dist.all_reduce(tree, op, group)
+        return cast(Any, dist.all_reduce(tree, op, group))
     if _is_outside(group):
         return tree
     parcel = Parcel(tree, group, receives=True, ties_once=True, reduces=True)
@@ -60,7 +60,7 @@ def broadcast(tree: _T, src: int = 0, group: Any = None) -> _T:
     {'name': 'run'}
     """
     if isinstance(tree, torch.Tensor):
-        return dist.broadcast(tree, src, group)
+        return cast(Any, dist.broadcast(tree, src, group))
     if _is_outside(group):
         return tree
     receives = dist.get_rank() != src

@@ -30,9 +30,23 @@ cdef extern from "Python.h":
         void (*tp_finalize)(PyObject*) noexcept
         Py_ssize_t tp_weaklistoffset
 
-    PyObject** _PyObject_GetDictPtr(PyObject*)
     void PyObject_GC_Track(void*)
     void PyObject_GC_UnTrack(void*)
+
+
+cdef extern from *:
+    """
+    static int stop_at_first(PyObject*, void*) { return 1; }
+    static int has_attributes(PyObject* object) {
+    #if PY_VERSION_HEX >= 0x030D0000  // where asking for the dict would make one
+        if (PyType_HasFeature(Py_TYPE(object), Py_TPFLAGS_MANAGED_DICT))
+            return PyObject_VisitManagedDict(object, stop_at_first, nullptr);
+    #endif
+        PyObject** attributes = _PyObject_GetDictPtr(object);
+        return attributes != nullptr && *attributes != nullptr;
+    }
+    """
+    bint has_attributes(PyObject*)
 
 
 cdef enum:
@@ -164,9 +178,8 @@ cdef void clear_shelf(size_t at, Shelf replacement) noexcept:
 
 
 cdef inline bint has_attributes_or_weak_references(PyObject* tensor) noexcept:
-    cdef PyObject** attributes = _PyObject_GetDictPtr(tensor)
     cdef Py_ssize_t weak_list = (<TypeSlots*>tensor.ob_type).tp_weaklistoffset
-    if attributes != NULL and attributes[0] != NULL:
+    if has_attributes(tensor):
         return True
     return weak_list != 0 and (<PyObject**>(<char*>tensor + weak_list))[0] != NULL
 

@@ -197,7 +197,7 @@ class Label(LabelKind):
         if not stacks and _would_seem_aligned([a.shape[dim] for a in arrays], dim, change):
             raise Misaligned
         try:
-            return from_array((np.stack if stacks else np.concatenate)(arrays, dim))
+            return from_array(np.stack(arrays, dim) if stacks else np.concatenate(arrays, dim))
         except ValueError as error:
             raise Misaligned from error
 

@@ -7,6 +7,7 @@ import functools
 import inspect
 import keyword
 import re
+import typing
 from inspect import Parameter
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,6 +16,8 @@ import torch
 from torch.fx.operator_schemas import get_signature_for_torch_op
 
 _STUBS = ("_C/_VariableFunctions.pyi", "_C/_nn.pyi")
+# An operator's schema calls these integers.
+_ENUMS = ("dtype", "layout", "memory_format")
 # The types that a stub keeps. Wherever a tensor may stand, so may a tree, a dict or an array.
 _KEPT = {
     **{name: f"_{name}" for name in ("int", "float", "bool", "str", "dtype")},
@@ -54,7 +57,8 @@ ANYTHING = Signature(
 def _simplified(annotation: str) -> str:
     text = re.sub(r"\b_(?=[a-z])|torch\.|builtins\.|'", "", annotation)
     options = re.sub(r"(?<=\[int) \| (?=SymInt\])", "/", text).split(" | ")
-    if not all(option in _KEPT for option in options):
+    # At run time torch's `BroadcastingList` is None.
+    if options == ["None"] or not all(option in _KEPT for option in options):
         return "Any"
     return " | ".join(dict.fromkeys(_KEPT[option] for option in options))
 
@@ -95,10 +99,18 @@ def _from_runtime(signature: inspect.Signature) -> Signature:
     def text(annotation: Any) -> str:
         if annotation is Parameter.empty:
             return ""
+        if typing.get_origin(annotation) is typing.Union:  # whose spelling varies with Python
+            return " | ".join(map(text, typing.get_args(annotation)))
+        if annotation is type(None):
+            return "None"
         return annotation if isinstance(annotation, str) else inspect.formatannotation(annotation)
 
+    def type_of(parameter: Parameter) -> str:
+        is_code = parameter.name in _ENUMS and re.match(r"int\b", text(parameter.annotation))
+        return "" if is_code else text(parameter.annotation)
+
     parameters = [
-        (x.name, x.kind, text(x.annotation), x.default is not Parameter.empty)
+        (x.name, x.kind, type_of(x), x.default is not Parameter.empty)
         for x in signature.parameters.values()
     ]
     return _signature(parameters, text(signature.return_annotation))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import inspect
 import re
 import sys
 import typing
@@ -12,7 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 import torch
-from typing_extensions import Self, dataclass_transform
+from typing_extensions import Format, Self, dataclass_transform, get_annotations
 
 from ..._leaves.column import Column, are_rows
 from ..._leaves.convert import NUMERIC_KINDS
@@ -32,7 +31,7 @@ class _Declaration:
     """The annotations of one class. They are read on first use, when all their names exist."""
 
     def __init__(self, cls: type, scope: dict[str, Any]) -> None:
-        self.cls, self.annotations = cls, inspect.get_annotations(cls)
+        self.cls, self.annotations = cls, get_annotations(cls, format=Format.FORWARDREF)
         # Only what the annotations name, since a function's other variables must not live on.
         words = re.findall(r"\w+", str(self.annotations))
         self.scope = {**{word: scope[word] for word in words if word in scope}, cls.__name__: cls}
