@@ -89,7 +89,7 @@ def test_a_chain_runs_one_kernel_per_operation_and_stays_packed():
 def test_sums_splits_and_padding_take_their_fast_paths():
     tree, items = floats(), [torch.randn(length, 2) for length in (3, 1)]
     assert torch_calls(tree.sum) == torch_calls(tree.mean) == []
-    assert torch_calls(lambda: tree.split(3)) == ["aten::split_with_sizes"] * 5
+    assert torch_calls(lambda: tree.split(3)) == []
     padding = torch_calls(lambda: ttorch.NestedTensor(items).tensor)
     assert not {"aten::cat", "aten::index_copy_"} & set(padding)
     with ttorch.general_path():
@@ -441,3 +441,11 @@ def test_a_scalar_is_not_rounded_to_half_precision_first(dtype, count, length, n
         expected = {key: getattr(leaf.clone(), name)(scalar) for key, leaf in leaves.items()}
         found = getattr(ttorch.Tensor(leaves), name)(scalar)
         assert all(found[key].equal(expected[key]) for key in leaves)
+
+
+def test_a_gradient_written_into_a_piece_reaches_its_source():
+    tree, weight = ttorch.Tensor({"x": torch.ones(4, 2)}), torch.full((2,), 3.0, requires_grad=True)
+    first, second = tree.chunk(2)
+    first.x.mul_(weight)
+    (tree.x.sum() + first.x.sum() + second.x.sum()).backward()
+    assert tree.x[:, 0].tolist() == [3, 3, 1, 1] and weight.grad.tolist() == [4, 4]

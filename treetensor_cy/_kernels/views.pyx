@@ -5,7 +5,6 @@ geometry as the tensors beside them.
 """
 
 cimport cython
-from cpython.tuple cimport PyTuple_GET_ITEM
 from libc.stdint cimport int64_t
 from libcpp.vector cimport vector
 
@@ -436,7 +435,8 @@ cdef object split(Call call, Request* request, family, Mode* mode):
     cdef size_t i
     cdef int dim
     cdef vector[size_t] positions
-    cdef list dims = []
+    cdef vector[Geometry] wholes
+    cdef Geometry view
     for i in range(call.pending.size()):
         if not call.pending[i]:
             continue
@@ -448,23 +448,21 @@ cdef object split(Call call, Request* request, family, Mode* mode):
         outcome.first = dim if length == 0 or dim == outcome.first else -1
         length = leaf.shape[dim]
         positions.push_back(i)
-        dims.append((i, dim))
+        start_from(&view, &leaf)
+        wholes.push_back(view)
     if length == 0:
         return None
     size = piece_size(request, length)
     outcome.stop, outcome.shows_less = outcome.first + 1, size < length
 
-    # Torch makes many views of one tensor sooner than it makes them one by one.
-    cdef list trees = [], leaves = call.results[:], pieces
-    if request.change == UNBIND:
-        pieces = [leaves[at].unbind(along) for at, along in dims]
-    else:
-        sizes = [size] * (length // size) + [length % size] * (length % size > 0)
-        pieces = [leaves[at].split_with_sizes(sizes, along) for at, along in dims]
+    cdef list trees = [], sources = call.leaves[0], leaves = call.results[:]
     for piece in range((length - 1) // size + 1):
         request.piece = piece
         for i in range(positions.size()):
-            replace(leaves, positions[i], PyTuple_GET_ITEM(pieces[i], piece))
+            view = wholes[i]
+            apply(request, None, &view, True)
+            result = new_view(sources[positions[i]], &view)
+            replace(leaves, positions[i], <void*>result)
         if call.has_columns and not view_columns(call, request, None, leaves, &outcome):
             return None
         trees.append(build_rows(call.structure, leaves, call.labels, family))
