@@ -32,6 +32,8 @@ else:
     link_flags = []
     optimised = ["-O3", "-g0", "-falign-loops=32", "-fno-trapping-math", "-fvisibility=hidden"]
     compile_flags = [] if sys.platform == "win32" else optimised
+    if sys.platform == "linux":  # one jump less in each call into Python
+        compile_flags.append("-fno-plt")
 
 extensions = [
     Extension(

@@ -29,8 +29,10 @@ def in_turns(calls, rounds):
 
 def loader():
     samples = [data.wide(50, 32) for _ in range(32)] * 40
+    # Any other start method would send each of the samples' tensors to the workers as a file.
+    options = {"num_workers": 2, "persistent_workers": True, "multiprocessing_context": "fork"}
     loaders = {
-        name: DataLoader(samples, 32, num_workers=2, collate_fn=collate, persistent_workers=True)
+        name: DataLoader(samples, 32, collate_fn=collate, **options)
         for name, collate in (("tree", ttorch.collate), ("dicts", None))
     }
     assert_same(*(list(each)[0] for each in loaders.values()))
