@@ -133,18 +133,10 @@ def test_a_download_takes_views_and_leaves_strided_ones():
     assert_same(moved, dict(enumerate(leaves)))
 
 
-def copies_made(work):
-    """A `to` that changes nothing makes none."""
-    with torch.autograd.profiler.profile() as profile:
-        work()
-    moves = [x for x in profile.function_events if x.name == "aten::to" and x.cpu_parent is None]
-    return sum(bool(move.cpu_children) for move in moves)
-
-
 def test_an_index_is_uploaded_once_and_never_read_back():
     tree, rows, index = floats().to("meta"), floats(2, 3).to("meta"), torch.tensor([2, 0])
     for work in (lambda: tree[index], lambda: tree.__setitem__(index, rows)):
-        assert copies_made(work) == 1
+        assert torch_calls(work).count("aten::to") == 1
     tree[index.to("meta")] = rows  # a meta tensor has no values to read
 
 

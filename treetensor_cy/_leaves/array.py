@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .dense import as_source, check_fit
+from .dense import as_source, check_fit, without_extra_dims
 from .labels import CONSTANT
 from .protocol import Commit, DataKind, Facts
 from .rows import RowChange
@@ -62,7 +62,7 @@ class Array(DataKind):
             dtype = torch.from_numpy(np.empty(0, leaf.dtype.newbyteorder("="))).dtype
             value = as_source(value, dtype, "cpu").numpy(force=True)
         check_fit(value.shape, known[leaf.shape])
-        value = value.reshape(value.shape[max(0, value.ndim - len(known[leaf.shape])) :])
+        value = without_extra_dims(value, known[leaf.shape])
         return functools.partial(operator.setitem, leaf, index, value)
 
     def encode(self, leaf: Any, store: Callable[[torch.Tensor], Any]) -> dict[str, Any]:

@@ -76,6 +76,11 @@ def check_fit(shape: Sequence[int], selected: Sequence[int]) -> None:
         )
 
 
+def without_extra_dims(value: Any, selected: Sequence[int]) -> Any:
+    """For a tensor or an array that fits: drops the dimensions of length 1 in front of the rows."""
+    return value.reshape(value.shape[max(0, value.ndim - len(selected)) :])
+
+
 def _host_stand_in(index: Any) -> Any:
     """An index that selects as many rows. Reading one from a device would stall its stream."""
     if isinstance(index, tuple):
@@ -224,7 +229,10 @@ class Dense(DataKind):
             leaf, value = leaf.view(_SIGNED[leaf.dtype]), value.view(_SIGNED[leaf.dtype])
         if value.numel() > 1 and is_plain(value) and 0 not in selected:
             last = _last_writers(leaf, index, change)
-            value = value if last is None else repeats.with_last_values(value, selected, last)
+            if last is not None:
+                value = repeats.with_last_values(
+                    without_extra_dims(value, selected), selected, last
+                )
         return functools.partial(leaf.__setitem__, change.index_on(leaf.device, index), value)
 
     def encode(self, leaf: torch.Tensor, store: Callable[[torch.Tensor], Any]) -> dict[str, Any]:

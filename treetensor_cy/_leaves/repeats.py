@@ -15,7 +15,8 @@ import torch
 
 def _may_repeat(index: Any) -> bool:
     parts = index if isinstance(index, tuple) else (index,)
-    arrays = [np.asarray(x) for x in parts if isinstance(x, (torch.Tensor, list))]
+    arrays = [np.from_dlpack(x) for x in parts if isinstance(x, torch.Tensor)]
+    arrays += [np.asarray(x) for x in parts if isinstance(x, list)]
     arrays = [x for x in arrays if x.dtype.kind == "i"]
     if all(x.size < 2 for x in arrays):
         return False
@@ -40,7 +41,6 @@ def last_writers(leading: tuple[int, ...], index: Any) -> torch.Tensor | None:
 
 def with_last_values(value: torch.Tensor, shape: tuple[int, ...], last: torch.Tensor) -> Any:
     """A copy of `value` with the selected `shape`. Its gradient stays what torch would give."""
-    value = value.reshape(value.shape[max(0, value.ndim - len(shape)) :])
     copy = value.expand(shape).clone(memory_format=torch.contiguous_format)
     rows = copy.detach().view(len(last), -1)
     rows.copy_(rows[last])

@@ -14,7 +14,7 @@ from ..._kernels.records import MAX_RANK, Form, can_store
 from ..._leaves.column import Column, as_cells, broadcast_cells, column_for, from_array, same_value
 from ..._leaves.constant import WRAPPED_CONSTANT, Constant
 from ..._leaves.convert import holds_only_numbers
-from ..._leaves.dense import as_bytes, as_source, check_fit, is_plain
+from ..._leaves.dense import as_bytes, as_source, check_fit, is_plain, without_extra_dims
 from ..._leaves.protocol import plain_value
 from ..._leaves.ragged.tensor import NestedTensor
 
@@ -95,7 +95,7 @@ class Dense(Field):
     def encode(self, value: Any, rows: Shape) -> Any:
         tensor, wanted = self._tensor(value), (*rows, *self.shape)
         check_fit(tensor.shape, wanted)
-        tensor = tensor.reshape(tensor.shape[max(0, tensor.ndim - len(wanted)) :])
+        tensor = without_extra_dims(tensor, wanted)
         return tensor.expand(wanted if tensor.ndim > len(self.shape) else self.shape)
 
     def blank(self, fill: Any) -> Any:
