@@ -95,6 +95,14 @@ def test_the_last_of_two_writes_to_a_row_wins_in_every_leaf(
         assert values.grad.tolist() == [[2, 2], [2, 2]]  # as in torch
 
 
+@pytest.mark.parametrize("rows", [[[0, 1], [1, 2]], ((0, 1), (1, 2))])
+def test_the_last_write_wins_with_a_sequence_in_a_tuple(rows, device, both_paths):
+    values = torch.tensor([[1.0, 3.0], [2.0, 4.0]], device=device).T[..., None]
+    tree = ttorch.zeros({"a": (3, 1), "b": (3, 1)}, device=device)
+    tree[rows, :] = {"a": values, "b": values.contiguous()}
+    assert tree.a.tolist() == tree.b.tolist() == [[1], [3], [4]]
+
+
 def test_many_writes_to_few_rows(device):
     rows = ttorch.Tensor({key: torch.arange(3000.0).repeat(500, 1).T for key in "ab"}).to(device)
     tree = ttorch.zeros_like(rows[:3].clone())

@@ -98,17 +98,15 @@ def _indexed_dims(shape: torch.Size, index: Any) -> tuple[int, ...]:
 
 def _last_writers(leaf: torch.Tensor, index: Any, change: RowChange) -> torch.Tensor | None:
     """An index on a device is read only for a Column, which has to wait for it anyway."""
-    tensors = [x for x in (index if isinstance(index, tuple) else (index,)) if torch.is_tensor(x)]
-    if walk.is_traced() or not tensors or not all(map(has_memory, tensors)):
-        return None
-    if torch._C._are_functorch_transforms_active():
-        return None
-    has_column = any(isinstance(change.call.leaves[0][i], Column) for i in change.call.labels)
-    if not has_column and not all(part.is_cpu for part in tensors):
+    if walk.is_traced() or torch._C._are_functorch_transforms_active():
         return None
     known, key = change.memo_for(index), ("last", _indexed_dims(leaf.shape, index))
     if key not in known:
-        known[key] = repeats.last_writers(key[1], on_cpu(index))
+        parts = repeats.parts_of(index)
+        tensors = [part for part in parts if torch.is_tensor(part)]
+        has_column = any(isinstance(change.call.leaves[0][i], Column) for i in change.call.labels)
+        can_read = all(has_memory(x) and (x.is_cpu or has_column) for x in tensors)
+        known[key] = repeats.last_writers(key[1], on_cpu(parts)) if can_read else None
     return known[key]
 
 

@@ -13,10 +13,16 @@ import numpy as np
 import torch
 
 
-def _may_repeat(index: Any) -> bool:
-    parts = index if isinstance(index, tuple) else (index,)
+def parts_of(index: Any) -> tuple[Any, ...]:
+    """With each sequence in a tuple as the tensor that torch would make of it."""
+    if not isinstance(index, tuple):
+        return (index,)
+    sequences = (list, tuple, range)
+    return tuple(torch.tensor(x, device="cpu") if isinstance(x, sequences) else x for x in index)
+
+
+def _may_repeat(parts: tuple[Any, ...]) -> bool:
     arrays = [np.from_dlpack(x) for x in parts if isinstance(x, torch.Tensor)]
-    arrays += [np.asarray(x) for x in parts if isinstance(x, list)]
     arrays = [x for x in arrays if x.dtype.kind == "i"]
     if all(x.size < 2 for x in arrays):
         return False
@@ -27,7 +33,7 @@ def _may_repeat(index: Any) -> bool:
     return bool((places[:, 1:] == places[:, :-1]).all(0).any())
 
 
-def last_writers(leading: tuple[int, ...], index: Any) -> torch.Tensor | None:
+def last_writers(leading: tuple[int, ...], index: tuple[Any, ...]) -> torch.Tensor | None:
     """For each chosen place, the last choice of it; None if all differ. The index is on the CPU."""
     if not _may_repeat(index):
         return None
