@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from .helpers import cpu_as_device, needs_cuda, on_path
+from .helpers import bound_in_full, cpu_as_device, needs_cuda, on_path
 
 
 def pytest_runtest_setup(item):
@@ -24,6 +24,12 @@ def both_paths(request):
 def all_paths(request):
     with on_path(request.param):
         yield request.param
+
+
+@pytest.fixture(params=["small", "full"])
+def both_bindings(request):
+    with bound_in_full(request.param == "full"):
+        yield
 
 
 @pytest.fixture(params=["cpu", "cpu:0", pytest.param("cuda", marks=needs_cuda)])

@@ -11,7 +11,7 @@ import torch
 
 import treetensor_cy as ttorch
 from treetensor_cy._kernels.leaf import treat_cpu_as_device
-from treetensor_cy._walk import node, walk
+from treetensor_cy._walk import node, small, walk
 
 ROOT = Path(__file__).parent.parent
 ON_PINNED_TORCH = torch.__version__.startswith("2.13.")
@@ -36,6 +36,16 @@ def on_path(path):
             node.use_native_calls(False)
             stack.callback(node.use_native_calls, True)
         yield
+
+
+@contextlib.contextmanager
+def bound_in_full(is_on=True):
+    """Small trees then reach the kernels the way that large ones do."""
+    small.use_small_calls(not is_on)
+    try:
+        yield
+    finally:
+        small.use_small_calls(True)
 
 
 @contextlib.contextmanager

@@ -15,7 +15,7 @@ from treetensor_cy._table.rules import ELEMENTWISE
 from .helpers import needs_fast_paths, torch_calls
 from .test_direct_loops import SHAPES, Operand, assert_identical, leaf, outcome
 
-pytestmark = needs_fast_paths
+pytestmark = [needs_fast_paths, pytest.mark.usefixtures("both_bindings")]
 
 FUNCTIONS = {
     name: getattr(torch, name, None) or getattr(F, name, None)

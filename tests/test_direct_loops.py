@@ -14,7 +14,7 @@ from treetensor_cy._kernels.segments import join_integer_lists
 
 from .helpers import needs_fast_paths, torch_calls
 
-pytestmark = needs_fast_paths
+pytestmark = [needs_fast_paths, pytest.mark.usefixtures("both_bindings")]
 
 INTEGERS = [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
 DTYPES = [torch.bool, *INTEGERS, torch.float16, *[torch.float32, torch.float64] * 3]

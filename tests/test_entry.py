@@ -1,7 +1,9 @@
 """Operators and methods skip their Python frames in eager code. That must not show."""
 
 import inspect
+import pickle
 import random
+import sys
 import weakref
 
 import numpy as np
@@ -9,6 +11,7 @@ import pytest
 import torch
 
 import treetensor_cy as ttorch
+import treetensor_cy.numpy as tnp
 
 from .generators import outcome
 from .helpers import assert_same, floats
@@ -78,3 +81,40 @@ def test_a_function_may_keep_the_arguments_that_it_got():
     with Keeping():
         tree.map(torch.abs)
     assert [args[0].item() for args in kept] == [-1, -2]
+
+
+def frames_of(work):
+    names = []
+    work()
+    sys.setprofile(lambda frame, event, _: event == "call" and names.append(frame.f_code.co_name))
+    try:
+        work()
+    finally:
+        sys.setprofile(None)
+    return names[1:]
+
+
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="Python runs a function's code itself")
+def test_functions_run_no_python_code():
+    tree, leaf, arrays = floats(), torch.ones(2), tnp.ndarray({"x": [1.0]})
+    assert frames_of(lambda: (ttorch.abs(tree), ttorch.abs(leaf), torch.abs(tree))) == []
+    assert frames_of(lambda: np.abs(arrays)) == []
+    assert frames_of(lambda: ttorch.leading(leaf)) != []
+
+
+def test_a_function_is_still_an_ordinary_one():
+    tree = floats()
+    assert inspect.isfunction(ttorch.clamp) and pickle.loads(pickle.dumps(ttorch.abs)) is ttorch.abs
+    assert_same(ttorch.clamp(input=tree, min=0), tree.relu())
+    assert_same(ttorch.clamp(input=tree.a, min=0), tree.a.relu())
+    assert_same(ttorch.vmap(ttorch.sum)(tree), tree.sum(1), exact=False)
+
+
+def test_a_function_can_be_compiled_by_itself():
+    graphs = []
+    compiled = torch.compile(
+        ttorch.tanh, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True
+    )
+    tree = floats()
+    assert_same(compiled(tree), tree.tanh(), exact=False)
+    assert len(graphs) == 1

@@ -13,7 +13,7 @@ from treetensor_cy._walk.node import is_packed
 
 from . import generators
 from .generators import DTYPES, assert_indistinguishable, outcome, random_outline
-from .helpers import needs_fast_paths
+from .helpers import bound_in_full, needs_fast_paths
 
 pytestmark = [needs_fast_paths, pytest.mark.filterwarnings("ignore::UserWarning")]
 SEEDS = range(int(os.environ.get("TREETENSOR_SEEDS", 150)))
@@ -32,11 +32,12 @@ def in_order():
 
 def compare(program, seed, device):
     runs = []
-    for path in (contextlib.nullcontext(), ttorch.general_path()):
+    for path in (contextlib.nullcontext(), bound_in_full(), ttorch.general_path()):
         torch.manual_seed(seed)
         with path:
             runs.append(program(random.Random(seed), device))
-    assert_indistinguishable(*runs)
+    for run in runs[:2]:
+        assert_indistinguishable(run, runs[2])
 
 
 def random_index(rng, rows, device):

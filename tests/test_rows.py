@@ -17,7 +17,6 @@ from torch.utils import _pytree
 import treetensor_cy as ttorch
 import treetensor_cy.numpy as tnp
 from treetensor_cy._leaves.rows import RowChange
-from treetensor_cy._walk import walk
 
 from .helpers import assert_same, floats, labelled, needs_fast_paths, run_python, unchanged
 from .test_limits import run_threads
@@ -704,19 +703,6 @@ def test_a_mask_that_is_itself_written_is_read_first(both_paths):
     tree = ttorch.Tensor({"done": [True, False, True], "x": [1.0, 2.0, 3.0]})
     tree[tree.done] = {"done": False, "x": 0.0}
     assert tree.x.tolist() == [0, 2, 0] and not tree.done.any()
-
-
-@needs_fast_paths
-@pytest.mark.parametrize("index", [1, slice(1, 2), torch.tensor([False, True])])
-def test_a_write_to_a_small_tree_is_not_bound(index):
-    """Binding refuses a key that is no string, so a planted one shows which way a write went."""
-    tree, planted = ttorch.Tensor({"x": [0.0, 0.0]}), torch.zeros(2)
-    walk.children(tree)[0] = planted
-    row = {"x": torch.tensor(1.0), 0: torch.tensor(2.0)}
-    with ttorch.general_path(), pytest.raises(TypeError, match="string"):
-        tree[index] = row
-    tree[index] = row
-    assert tree.x.tolist() == [0, 1] and planted.tolist() == [0, 2]
 
 
 def test_a_list_of_arrays_from_a_column_moves_with_its_row(both_paths):

@@ -10,6 +10,8 @@ from treetensor_cy._kernels.leaf cimport read_array, read_number, same_shape
 from treetensor_cy._kernels.loops cimport Stream, Ufunc
 from treetensor_cy._kernels.torch_state cimport Mode
 from treetensor_cy._walk.call cimport Call
+from treetensor_cy._walk.flat cimport FlatCall, settle, value_at
+from treetensor_cy._walk.small cimport SmallCall
 
 import operator
 
@@ -45,31 +47,45 @@ cdef dict ufuncs = UFUNCS
 cdef class Arithmetic(Kernel):
     """For a contiguous array, with another just like it, or floats with a number."""
 
+    def __init__(self):
+        self.takes_small_calls = True
+
+    cdef bint run_small(self, SmallCall* call, Mode* mode) except -1:
+        compute_all(&call.flat)
+        return True
+
     cdef int run(self, Call call, family, Mode* mode) except -1:
-        cdef size_t i
-        found = ufuncs.get(id(call.target))
-        if found is None or call.keywords is not None or call.leading:
-            return 0
-        cdef Ufunc ufunc = found
-        if len(call.values) != (1 if ufunc >= loops.ABSOLUTE else 2):
-            return 0
-        cdef list operands = call.values[:]
-        for i in range(call.pending.size()):
-            if call.pending[i] and not call.unusual[i]:
-                call.fill(operands, call.leaves, i)
-                result = compute(ufunc, operands)
-                if result is not None:
-                    call.settle(i, result)
+        cdef FlatCall flat
+        return compute_all(&flat) if call.flatten(&flat) else 0
+
+
+cdef int compute_all(FlatCall* call) except -1:
+    cdef size_t i
+    found = ufuncs.get(<size_t>call.target)  # its id
+    if found is None or call.positional != call.count:
         return 0
+    cdef Ufunc ufunc = found
+    cdef int last = call.count - 1
+    if last != (ufunc < loops.ABSOLUTE):
+        return 0
+    if call.arguments[0].is_leading or call.arguments[last].is_leading:
+        return 0
+    for i in range(call.size):
+        right = <object>value_at(call, last, i)
+        if call.pending[i] and (type(right) is cnp.ndarray or call.arguments[last].leaves == NULL):
+            result = compute(ufunc, <object>value_at(call, 0, i), right)
+            if result is not None:
+                settle(call, i, result)
+    return 0
 
 
-cdef object compute(Ufunc ufunc, list operands):
+cdef object compute(Ufunc ufunc, left, right):
     cdef Leaf first, second
     cdef Stream inputs[2]
     cdef double number
-    if not read_array(operands[0], &first) or first.ndim == 0:
+    if not read_array(left, &first) or first.ndim == 0:
         return None
-    cdef cnp.ndarray array = operands[0]
+    cdef cnp.ndarray array = left
     cdef int order = cnp.NPY_ARRAY_C_CONTIGUOUS if first.dense else cnp.NPY_ARRAY_F_CONTIGUOUS
     if not cnp.PyArray_CHKFLAGS(array, order):
         return None
@@ -78,17 +94,17 @@ cdef object compute(Ufunc ufunc, list operands):
     inputs[0] = Stream(first.data, first.itemsize)
     if fetestexcept(TROUBLE):
         feclearexcept(TROUBLE)
-    if len(operands) == 1:
+    if ufunc >= loops.ABSOLUTE:
         pass
-    elif read_array(operands[1], &second):
+    elif read_array(right, &second):
         if second.dtype != first.dtype or second.ndim != first.ndim:
             return None
-        if not cnp.PyArray_CHKFLAGS(operands[1], order):
+        if not cnp.PyArray_CHKFLAGS(right, order):
             return None
         if not same_shape(first.shape, second.shape, first.ndim):
             return None
         inputs[1] = Stream(second.data, second.itemsize)
-    elif first.dtype >= FLOAT32 and is_modest_number(operands[1], &second):
+    elif first.dtype >= FLOAT32 and is_modest_number(right, &second):
         loops.cast(<char*>&number, first.dtype, second.data, second.dtype, 1)
         inputs[1] = Stream(<char*>&number, 0)
     else:

@@ -18,20 +18,19 @@ from treetensor_cy._kernels.descriptor cimport (
 )
 from treetensor_cy._kernels.geometry cimport Geometry, start_from, unsqueeze
 from treetensor_cy._kernels.leaf cimport (
+    TORCH_CODES,
     as_argument,
-    can_make_views,
     describe,
     describe_anywhere,
     is_in_host_memory,
     is_on_device,
     is_plain_type,
-    new_tensor,
-    new_view,
     read_number,
-    torch_code_of,
 )
+from treetensor_cy._kernels.making cimport can_make_views, new_tensor, new_view
 from treetensor_cy._kernels.symbols cimport Returned, Sizes, address_of
 from treetensor_cy._kernels.torch_state cimport has_saved_tensor_hooks, torch_access
+from treetensor_cy._walk.flat cimport first_pending, is_named, settle, value_at
 from treetensor_cy._walk.lists cimport replace
 
 import torch
@@ -163,15 +162,17 @@ cdef class Operator:
         arguments[0], arguments[1], arguments[2] = impls.data(), <void*>impls.size(), <void*>dim
         return result_of(<Function>self.function, arguments, False)
 
-    cdef bint read_operands(self, Call call, size_t position, list operands, list made) except -1:
+    cdef bint read_operands(
+        self, FlatCall* call, size_t position, list operands, list made
+    ) except -1:
         """Makes tensors of the `operands`. `made` has those that the last leaf needed."""
         cdef Mode without_grad = Mode(False, False)
         cdef Leaf leaves[3]
         cdef Leaf earlier
         cdef int k, ndim = 0
-        call.fill(operands, call.leaves, position)
         for k in range(self.arity):
-            value = operands[k]
+            value = <object>value_at(call, k, position)
+            replace(operands, k, <void*>value)
             if is_plain_type(value):
                 if not describe_small(value, &leaves[k]):
                     return False
@@ -184,46 +185,49 @@ cdef class Operator:
                 return False
             if not read_number(value, &leaves[1]) or leaves[1].origin != FROM_NUMBER:
                 return False
-            if leaves[1].dtype == BOOL or call.leading or leaves[0].device:
+            if leaves[1].dtype == BOOL or leaves[0].device or call.arguments[1].leaves != NULL:
+                return False
+            if call.arguments[0].is_leading or call.arguments[1].is_leading:
                 return False
             if not describe(made[1], &earlier, &without_grad) or earlier.dtype != leaves[0].dtype:
                 if has_saved_tensor_hooks():  # which never see a number
                     return False
                 made[1] = scalar_like(&leaves[0], &leaves[1])
             replace(operands, 1, <void*>made[1])
-        for k in call.leading:
-            if leaves[k].ndim == ndim:
+        for k in range(self.arity):
+            if not call.arguments[k].is_leading or leaves[k].ndim == ndim:
                 continue
-            if operands[k] is not call.values[k] or operands[k].requires_grad or ndim > MAX_DIMS:
+            if call.arguments[k].leaves != NULL or operands[k].requires_grad or ndim > MAX_DIMS:
                 return False
             if not describe_small(made[k], &earlier) or earlier.ndim != ndim:
                 made[k] = padded(operands[k], &leaves[k], ndim)
             replace(operands, k, <void*>made[k])
         return self.arity < 3 or leaves[0].dtype == BOOL  # the binding would warn
 
-    cdef int run(self, Call call, Mode* mode) except -1:
-        cdef size_t i = 0
-        if not self.exists():
+    cdef int run_flat(self, FlatCall* call) except -1:
+        """It stops at a leaf that it cannot take, so an error is the first pending leaf's."""
+        cdef size_t i
+        if not self.exists() or call.positional != self.arity:
             return 0
-        cdef bint is_activation = call.keywords == ("inplace",) and self.arity == 1
-        if len(call.values) - is_activation != self.arity or (call.keywords and not is_activation):
-            return 0
-        for i in range(call.places.size()):
-            if call.places[i].item >= 0 or call.places[i].argument >= self.arity:
+        if call.count > self.arity:
+            is_activation = call.count == 2 and is_named(call, 1, "inplace")
+            if not is_activation or call.arguments[1].leaves != NULL:
                 return 0
-        cdef list made = [None] * self.arity
-        try:
-            for i in range(call.pending.size()):
-                if not call.pending[i]:
-                    continue
-                operands = call.values[: self.arity]
-                if call.unusual[i] or not self.read_operands(call, i, operands, made):
-                    break  # so that the first leaf to fail is still the one that is named
-                call.settle(i, self.call(operands))
-        except Exception as error:
-            errors.add_path(error, call.structure.path(i))
-            raise
+        cdef list operands = [None] * self.arity, made = [None] * self.arity
+        for i in range(call.size):
+            if call.pending[i]:
+                if not self.read_operands(call, i, operands, made):
+                    break
+                settle(call, i, self.call(operands))
         return 0
+
+    cdef int run(self, Call call) except -1:
+        cdef FlatCall flat
+        try:
+            return self.run_flat(&flat) if call.flatten(&flat) else 0
+        except Exception as error:
+            errors.add_path(error, call.structure.path(first_pending(&flat)))
+            raise
 
 
 cdef bint describe_small(tensor, Leaf* leaf) except -1:
@@ -250,7 +254,7 @@ cdef object new_on_device(Leaf* beside, DType dtype, int ndim, int64_t* shape):
         return None
     # torch's Device is a type, with 0 for the CPU and 1 for CUDA, and an index.
     cdef int device = 0xFF00 if is_in_host_memory(beside) else 1 | (beside.device - 1) << 8
-    cdef int code = torch_code_of(dtype)
+    cdef int code = TORCH_CODES[<int>dtype]
     cdef Sizes sizes = Sizes(shape, ndim)
     cdef Returned made
     with nogil:

@@ -6,8 +6,8 @@ Each function handles all the labels, or leaves all of them to `_leaves/labels.p
 cimport cython
 cimport numpy as cnp
 from cpython.list cimport PyList_GET_ITEM, PyList_SET_ITEM
-from cpython.object cimport PyObject
 from cpython.ref cimport Py_INCREF, Py_XDECREF
+from cpython.sequence cimport PySequence_Fast_ITEMS
 from libc.stdint cimport int64_t
 
 from treetensor_cy._kernels.cells cimport (
@@ -34,6 +34,7 @@ from treetensor_cy._kernels.leaf cimport (
 )
 from treetensor_cy._kernels.links cimport Viewers, link_aliases
 from treetensor_cy._kernels.selection cimport select_rows
+from treetensor_cy._walk.flat cimport FlatCall, settle
 from treetensor_cy._walk.tags cimport COLUMN, Rules, tag_of
 
 import torch
@@ -84,23 +85,27 @@ cdef bint has_rows_of(Call call, Leaf* slots, int rank, Leaf* leaf, list leaves=
     The data is the first operand's, or that among `leaves`.
     """
     leaves = call.leaves[0] if leaves is None else leaves
+    cdef PyObject** items = PySequence_Fast_ITEMS(leaves)
+    cdef int data_tag = call.binding.data_tag
     if len(call.labels) <= MAX_UNCACHED_LABELS:
-        return first_of_rows(call, slots, rank, leaf, leaves) >= 0
+        return first_of_rows(items, len(leaves), data_tag, slots, rank, leaf) >= 0
     key = id(leaves), rank, (<char*>slots.shape)[: slots.ndim * sizeof(int64_t)]
     call.known_rows = call.known_rows or {}
     if key not in call.known_rows:
-        call.known_rows[key] = first_of_rows(call, slots, rank, leaf, leaves)
+        call.known_rows[key] = first_of_rows(items, len(leaves), data_tag, slots, rank, leaf)
     cdef Py_ssize_t first = call.known_rows[key]
     return first >= 0 and locate(leaves[first], leaf)
 
 
-cdef Py_ssize_t first_of_rows(Call call, Leaf* slots, int rank, Leaf* leaf, list leaves) except -2:
+cdef Py_ssize_t first_of_rows(
+    PyObject** leaves, size_t count, int data_tag, Leaf* slots, int rank, Leaf* leaf
+) except -2:
     """The position of `leaf` if the answer of `has_rows_of` is yes; else -1."""
     cdef Leaf other
     cdef Py_ssize_t first = -1, i
-    for i in range(len(leaves)):
-        value = leaves[i]
-        if tag_of(RULES, value) != call.binding.data_tag:
+    for i in range(<Py_ssize_t>count):
+        value = <object>leaves[i]
+        if tag_of(RULES, value) != data_tag:
             continue
         if not locate(value, &other) or other.ndim < max(rank, slots.ndim):
             return -1
@@ -258,34 +263,56 @@ cdef int join_columns(Call call, bint stacking) except -1:
     return 0
 
 
-cdef bint pass_columns_on(Call call) except -1:
-    """After an elementwise call."""
+cdef enum Kinship:  # of an elementwise call's results to its first operand's data
+    UNCLEAR
+    FRESH
+    ALIASED
+
+
+cdef Kinship kinship_of(FlatCall* call, bint has_packed_results) except? UNCLEAR:
     cdef Leaf before, after
     cdef size_t i, aliased = 0, fresh = 0
-    cdef list inputs = call.leaves[0]
-    for i in range(call.pending.size()):
-        leaf, result = inputs[i], call.results[i]
+    for i in range(call.size):
+        leaf, result = <object>call.leaves[i], <object>call.results[i]
         if is_new_and_alike(result, leaf):
             fresh += 1
-        elif tag_of(RULES, leaf) != call.binding.data_tag:
+        elif tag_of(RULES, leaf) != call.data_tag:
             if leaf is not result:
-                return False
-        elif leaf is result and not call.has_packed_results:
+                return UNCLEAR
+        elif leaf is result and not has_packed_results:
             aliased += 1
         elif not locate(leaf, &before) or not locate(result, &after):
-            return False
+            return UNCLEAR
         elif before.ndim != after.ndim or not same_shape(before.shape, after.shape, after.ndim):
-            return False
+            return UNCLEAR
         elif after.origin == FROM_PACK:
             fresh += 1
         elif storage_of(result) == NULL:
-            return False
+            return UNCLEAR
         else:
             aliased += storage_of(leaf) == storage_of(result)
             fresh += storage_of(leaf) != storage_of(result)
-    if not aliased:
+    return FRESH if not aliased else UNCLEAR if fresh else ALIASED
+
+
+cdef bint pass_columns_on(Call call) except -1:
+    """After an elementwise call."""
+    cdef FlatCall flat
+    call.flatten(&flat)
+    cdef Kinship kinship = kinship_of(&flat, call.has_packed_results)
+    if kinship == FRESH:
         copy_columns(call)
-    return not (aliased and fresh)
+    return kinship != UNCLEAR
+
+
+cdef bint pass_small_labels_on(SmallCall* call) except -1:
+    """The same for a small call, which cannot link the constants of an alias."""
+    cdef Kinship kinship = kinship_of(&call.flat, False)
+    cdef size_t i
+    for i in range(call.flat.size if kinship == FRESH else 0):
+        if is_column(<object>call.results[i]):
+            settle(&call.flat, i, copy_column(<object>call.results[i]))
+    return kinship == FRESH or (kinship == ALIASED and not call.has_constants)
 
 
 cdef PyObject* owner_of(cnp.ndarray array) noexcept:

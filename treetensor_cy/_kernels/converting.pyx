@@ -7,19 +7,19 @@ from treetensor_cy._kernels.descriptor cimport FLOAT64, FROM_NUMBER, DType, Leaf
 from treetensor_cy._kernels.leaf cimport (
     default_float,
     describe,
-    copy_of,
     is_plain_type,
     is_small_block,
-    new_tensor,
     read_array,
     read_number,
-    tensor_over,
 )
+from treetensor_cy._kernels.making cimport copy_of, new_tensor, tensor_over
 from treetensor_cy._kernels.torch_state cimport Mode, read_mode
 from treetensor_cy._walk.call cimport Binding, Call, bind_call, recycle
+from treetensor_cy._walk.flat cimport settle
 from treetensor_cy._walk.lists cimport replace
+from treetensor_cy._walk.small cimport ANY_LEAF, SmallCall, bind_small, build_small, release
 from treetensor_cy._walk.structure cimport Structure, new_structure
-from treetensor_cy._walk.tags cimport COLUMN, TENSOR, TREE, Rules, tag_of
+from treetensor_cy._walk.tags cimport ARRAY, COLUMN, TENSOR, TREE, Rules, tag_of
 
 from treetensor_cy._walk import containers, errors
 
@@ -42,26 +42,59 @@ cdef object tensor_of_number(Leaf* number):
     return tensor
 
 
+cdef object tensor_of(value):
+    """For an array or a number, in the plain cases; else None."""
+    cdef Leaf leaf
+    if read_array(value, &leaf):
+        return tensor_over(value, &leaf)
+    return tensor_of_number(&leaf) if read_number(value, &leaf) else None
+
+
+cpdef object convert_small(data, family, bint is_dict):
+    """For a few arrays in a numpy tree; a dict may also have tensors, numbers and strings.
+
+    None for anything else.
+    """
+    cdef SmallCall call
+    cdef Mode mode
+    cdef size_t i
+    cdef int data_tag = ANY_LEAF if is_dict else <int>ARRAY
+    try:
+        if not bind_small(&call, None, (data,), None, data_tag, family, False):
+            return None
+        if call.has_constants or call.has_columns or not read_mode(&mode):
+            return None
+        for i in range(call.flat.size):
+            value = <object>call.results[i]
+            if not is_plain_type(value) and type(value) is not str:
+                tensor = tensor_of(value)
+                if tensor is None:
+                    return None
+                settle(&call.flat, i, tensor)
+        return build_small(&call, call.results)
+    finally:
+        release(&call)
+
+
 cdef object to_tensors(data, family, to_leaf, add_inner_dims):
     """New nodes over tensors. The two functions take all but arrays and numbers."""
+    tree = convert_small(data, family, True) if type(data) is dict else None
+    if tree is not None:
+        return tree
     cdef Structure structure = new_structure()
     cdef list leaves = structure.read(data, RULES, None)
     cdef set cells = structure.cells(leaves) if structure.has_trees else None
     cdef Mode mode
-    cdef Leaf leaf
     cdef Py_ssize_t i
     cdef bint has_lists = False
     cdef int is_fast = -1  # not yet asked
     for i in range(len(leaves)):
-        value, tensor = leaves[i], None
+        value = leaves[i]
         if is_plain_type(value) or type(value) is str or (cells and i in cells):
             continue
         if is_fast < 0:
             is_fast = read_mode(&mode)
-        if is_fast and read_array(value, &leaf):
-            tensor = tensor_over(value, &leaf)
-        elif is_fast and read_number(value, &leaf):
-            tensor = tensor_of_number(&leaf)
+        tensor = tensor_of(value) if is_fast else None
         try:
             tensor = to_leaf(value) if tensor is None else tensor
         except Exception as error:

@@ -29,16 +29,15 @@ from treetensor_cy._kernels.geometry cimport Geometry, numel_of, remove_dim, sel
 from treetensor_cy._kernels.hazards cimport are_apart, broadcasts_to, loses_nothing
 from treetensor_cy._kernels.leaf cimport (
     bump_version,
-    can_make_views,
     describe_anywhere,
     describe_on_device,
     find_extent,
     is_on_device,
-    new_view,
     read_array,
     read_number,
     same_shape,
 )
+from treetensor_cy._kernels.making cimport can_make_views, new_view
 from treetensor_cy._kernels.selection cimport rows_of, select_rows
 from treetensor_cy._kernels.views cimport index_geometry, is_basic_index
 from treetensor_cy._walk.call cimport Planned

@@ -5,7 +5,8 @@ from libcpp.vector cimport vector
 
 from treetensor_cy._kernels.aten cimport new_on_device
 from treetensor_cy._kernels.descriptor cimport UINT8, DType, Leaf
-from treetensor_cy._kernels.leaf cimport describe_anywhere, tensor_over, torch_dtype_of
+from treetensor_cy._kernels.leaf cimport describe_anywhere, torch_dtype_of
+from treetensor_cy._kernels.making cimport tensor_over
 from treetensor_cy._kernels.torch_state cimport Mode, read_mode
 
 import torch

@@ -1,3 +1,4 @@
+from cpython.object cimport PyObject
 from libc.stdint cimport int64_t
 from libcpp.vector cimport vector
 
@@ -5,6 +6,7 @@ from treetensor_cy._kernels.descriptor cimport DType, Leaf
 from treetensor_cy._kernels.loops cimport Ufunc
 from treetensor_cy._kernels.torch_state cimport Mode
 from treetensor_cy._walk.call cimport Call
+from treetensor_cy._walk.flat cimport FlatCall
 
 
 cdef enum Form:
@@ -16,8 +18,9 @@ cdef enum Form:
     COPY     # (shape and dtype, values): a cast, a fill or `copy_`
 
 
-cdef struct Argument:
-    Py_ssize_t operand  # which tree it is; -1 if it is `fixed`, and -2 if it is missing
+cdef struct Input:
+    PyObject** leaves  # by position; NULL if it is `fixed`, or missing
+    bint is_missing
     bint is_leading
     Leaf fixed
 
@@ -33,7 +36,7 @@ cdef struct Task:
 
 
 cdef struct Job:
-    Argument arguments[3]
+    Input arguments[3]
     bint in_place
     DType cast_to
     # The last choice of dtypes, which most positions repeat.
@@ -48,15 +51,16 @@ cdef class Loop:
     cdef Ufunc ufunc
     cdef int arity   # inputs of the loop
     cdef int wanted  # parameters of the operation
-    cdef bint is_largest, keeps_dtype, fills, has_no_gradient
-    cdef tuple order, constants, keywords
+    cdef bint is_cast, is_largest, keeps_dtype, fills, has_no_gradient
+    cdef int order[3]
+    cdef tuple constants, keywords
 
-    cdef bint number_arguments(self, Call call, Py_ssize_t* numbers) except -1
-    cdef bint read_arguments(self, Call call, Job* job, Mode* mode) except -1
-    cdef bint plan(self, Call call, size_t position, Job* job, Task* task, Mode* mode) except -1
+    cdef bint number_arguments(self, FlatCall* call, int* numbers) except -1
+    cdef bint read_arguments(self, FlatCall* call, Job* job, Mode* mode) except -1
+    cdef bint plan(self, size_t position, Job* job, Task* task, Mode* mode) except -1
     cdef bint choose_dtypes(self, Job* job, Task* task) except -1
     cdef bint accepts(self, Job* job, Leaf* inputs, DType dtype) noexcept
     cdef bint compute(self, Job* job, Task* task, char* out) noexcept
-    cdef int run(self, Call call, Mode* mode, DType cast_to) except -1
-    cdef bint tasks_are_apart(self, Call call, vector[Task]& tasks) noexcept
-    cdef bint run_in_place(self, Call call, Mode* mode) except -1
+    cdef int run(self, FlatCall* call, Mode* mode, DType cast_to) except -1
+    cdef bint tasks_are_apart(self, FlatCall* call, vector[Task]& tasks) noexcept
+    cdef bint run_in_place(self, FlatCall* call, Mode* mode, Call whole) except -1

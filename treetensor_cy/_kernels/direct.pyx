@@ -28,12 +28,13 @@ from treetensor_cy._kernels.leaf cimport (
     describe,
     dtype_of,
     itemsize_of,
-    new_strided_tensor,
     read_number,
     same_shape,
     torch_dtype_of,
 )
+from treetensor_cy._kernels.making cimport new_strided_tensor
 from treetensor_cy._kernels.loops cimport Stream
+from treetensor_cy._walk.flat cimport settle
 
 import operator
 
@@ -43,8 +44,6 @@ from treetensor_cy._kernels.torch_state import plain_torch
 
 
 cdef enum:
-    FIXED = -1
-    MISSING = -2
     # Up to here torch uses one thread too, and its fixed cost still shows.
     MAX_NUMEL = 32768
 
@@ -260,74 +259,71 @@ cdef class Loop:
     """The direct loop of one operation, by its name in `LOOPS`."""
 
     def __init__(self, str name):
-        self.form, self.ufunc, self.order, *rest = LOOPS[name]
+        self.form, self.ufunc, order, *rest = LOOPS[name]
         self.constants, self.keywords = [*rest, (), ()][:2]
-        self.name, self.arity = name, len(self.order)
-        self.wanted = max(self.order) + 1 - len(self.constants)
+        self.name, self.arity, self.order = name, len(order), [*order, 0, 0][:3]
+        self.wanted = max(order) + 1 - len(self.constants)
         self.is_largest, self.keeps_dtype = name == "maximum", name == "masked_fill"
-        self.fills = name in ("fill", "masked_fill")
+        self.is_cast, self.fills = name == "cast", name in ("fill", "masked_fill")
         self.has_no_gradient = name in "eq ne lt le gt ge zeros_like ones_like".split()
 
-    cdef bint number_arguments(self, Call call, Py_ssize_t* numbers) except -1:
+    cdef bint number_arguments(self, FlatCall* call, int* numbers) except -1:
         """For each parameter, which of the call's values it is, or -1. False for other calls."""
-        cdef tuple keywords = call.keywords or ()
-        cdef Py_ssize_t positional = len(call.values) - len(keywords), at
+        cdef int positional = call.positional, at, number
         for at in range(3):
             numbers[at] = at if at < positional else -1
-        if self.name == "cast":  # its arguments have been read
+        if self.is_cast:  # its arguments have been read
             return True
-        if self.name == "relu" and keywords == ("inplace",):
-            keywords = ()
-        for keyword in keywords:
+        for number in range(positional, call.count):
+            keyword = <object>call.arguments[number].name
+            if self.name == "relu" and keyword == "inplace":
+                continue
             at = self.keywords.index(keyword) + 1 if keyword in self.keywords else -1
             if at < positional:
                 return False
-            numbers[at] = positional + keywords.index(keyword)
+            numbers[at] = number
         return positional == self.wanted or (self.keywords and 0 < positional < self.wanted)
 
-    cdef bint read_arguments(self, Call call, Job* job, Mode* mode) except -1:
-        cdef Py_ssize_t numbers[3]
-        cdef Py_ssize_t at, number
-        cdef Argument* argument
-        cdef size_t operand
-        cdef int k
+    cdef bint read_arguments(self, FlatCall* call, Job* job, Mode* mode) except -1:
+        cdef int numbers[3]
+        cdef Input* argument
+        cdef int k, at, number
         if not self.number_arguments(call, numbers):
             return False
+        job.last_types = 0
         for k in range(self.arity):
             argument, at = &job.arguments[k], self.order[k]
             number = numbers[at]
             if at >= self.wanted:
                 value = self.constants[at - self.wanted]
             else:
-                value = None if number < 0 else call.values[number]
-            argument.is_leading = number in call.leading if call.leading else False
-            argument.operand = MISSING if value is None else FIXED
-            for operand in range(call.places.size()):
-                if call.places[operand].argument == number and call.places[operand].item < 0:
-                    argument.operand = operand
-            if argument.operand == MISSING and (self.form != CLAMP or k == 0):
+                value = None if number < 0 else <object>call.arguments[number].value
+            argument.is_leading = number >= 0 and call.arguments[number].is_leading
+            argument.leaves = <PyObject**>NULL if number < 0 else call.arguments[number].leaves
+            argument.is_missing = value is None
+            if argument.is_missing and (self.form != CLAMP or k == 0):
                 return False
-            if argument.operand != FIXED or describe(value, &argument.fixed, mode):
+            if argument.is_missing or argument.leaves or describe(value, &argument.fixed, mode):
                 continue
             if not read_number(value, &argument.fixed) or argument.fixed.origin != FROM_NUMBER:
                 return False
-            if at == 0 and call.target not in TAKES_A_NUMBER_FIRST:
+            if at == 0 and <object>call.target not in TAKES_A_NUMBER_FIRST:
                 return False
         return True
 
-    cdef bint plan(self, Call call, size_t position, Job* job, Task* task, Mode* mode) except -1:
-        cdef Argument* argument
+    cdef bint plan(self, size_t position, Job* job, Task* task, Mode* mode) except -1:
+        cdef Input* argument
         cdef Leaf* leaf
         cdef int k
         task.lead = -1
         for k in range(self.arity):
             argument, leaf = &job.arguments[k], &task.inputs[k]
-            if argument.operand == MISSING:
+            if argument.is_missing:
                 leaf.data, leaf.dtype = <char*>NULL, UNKNOWN
                 continue
-            if argument.operand == FIXED:
+            if argument.leaves == NULL:
                 leaf[0] = argument.fixed
-            elif not describe((<list>call.leaves[argument.operand])[position], leaf, mode):
+            elif not describe(<object>argument.leaves[position], leaf, mode):
                 return False
             if argument.is_leading and leaf.ndim == 0:  # it promotes as one with dimensions
                 return False
@@ -442,75 +438,85 @@ cdef class Loop:
                 inputs[0].data = out
         return True
 
-    cdef int run(self, Call call, Mode* mode, DType cast_to) except -1:
+    cdef int run(self, FlatCall* call, Mode* mode, DType cast_to) except -1:
         cdef Job job
         cdef Task task
         cdef Leaf* lead
         cdef char* out
         cdef size_t i
         cdef Mode without_grad = Mode(False, mode.inference)
-        job.in_place, job.cast_to, job.last_types = False, cast_to, 0
+        job.in_place, job.cast_to = False, cast_to
         mode = &without_grad if self.has_no_gradient else mode
         if not self.read_arguments(call, &job, mode):
             return 0
-        for i in range(call.pending.size()):
-            if not call.pending[i] or not self.plan(call, i, &job, &task, mode):
+        for i in range(call.size):
+            if not call.pending[i] or not self.plan(i, &job, &task, mode) or not is_small(&task):
                 continue
             lead = &task.inputs[task.lead]
-            if lead.numel > MAX_NUMEL:
-                continue
             strides = lead.strides if task.is_flat else NULL
             result = new_strided_tensor(task.result, lead.ndim, lead.shape, strides, &out)
             if self.compute(&job, &task, out):
-                call.settle(i, result)
+                settle(call, i, result)
         return 0
 
-    cdef bint tasks_are_apart(self, Call call, vector[Task]& tasks) noexcept:
+    cdef bint tasks_are_apart(self, FlatCall* call, vector[Task]& tasks) noexcept:
         """From the leaves as they were described for the plan."""
         cdef size_t i, written = 0
         cdef int k, first = self.arity - 1 if self.keeps_dtype else 0
         memory.clear()
-        for i in range(call.pending.size()):
+        for i in range(call.size):
             if call.pending[i]:
                 memory.push_back(&tasks[i].inputs[first])
                 written += 1
-        for i in range(call.pending.size()):
+        for i in range(call.size):
             for k in range(self.arity if call.pending[i] else 0):
                 if k != first and tasks[i].inputs[k].data != NULL:
                     memory.push_back(&tasks[i].inputs[k])
         return are_apart(memory.data(), written, memory.size())
 
-    cdef bint run_in_place(self, Call call, Mode* mode) except -1:
-        """If no write can fail, make the small ones and return True. Else do nothing."""
+    cdef bint run_in_place(self, FlatCall* call, Mode* mode, Call whole) except -1:
+        """If no write can fail, make the small ones and return True. Else do nothing.
+
+        Without the `whole` call, which has the steps for the others, all must be small.
+        """
         cdef Job job
         cdef vector[char] shared
-        cdef Leaf* lead
+        cdef Task* task
         cdef size_t i
-        cdef list targets = call.leaves[0]
-        job.in_place, job.cast_to, job.last_types = True, UNKNOWN, 0
-        if call.places[0].argument != 0 or not self.read_arguments(call, &job, mode):
+        job.in_place, job.cast_to = True, UNKNOWN
+        if call.arguments[0].leaves == NULL or not self.read_arguments(call, &job, mode):
             return False
         cdef vector[Task] tasks
         tasks.swap(spare_tasks)
-        if tasks.size() < call.pending.size():
-            tasks.resize(call.pending.size())
-        for i in range(call.pending.size()):
-            if call.pending[i] and not (
-                self.plan(call, i, &job, &tasks[i], mode)
-                and can_write(targets[i], &tasks[i].inputs[tasks[i].lead])
-            ):
-                return False
-        if not self.tasks_are_apart(call, tasks) and find_shared(call, True, shared):
-            return False
-        for i in range(call.pending.size()):
-            lead = &tasks[i].inputs[tasks[i].lead] if call.pending[i] else NULL
-            if lead != NULL and lead.numel <= MAX_NUMEL and not tasks[i].is_half:
-                self.compute(&job, &tasks[i], lead.data)
-                bump_version(targets[i])
-                call.pending[i] = 0
-        if tasks.size() <= MAX_SPARE_TASKS:
-            tasks.swap(spare_tasks)
-        return True
+        if tasks.size() < call.size:
+            tasks.resize(call.size)
+        try:
+            for i in range(call.size):
+                task = &tasks[i]
+                if call.pending[i] and not (
+                    self.plan(i, &job, task, mode)
+                    and can_write(<object>call.leaves[i], &task.inputs[task.lead])
+                    and (whole is not None or is_small(task))
+                ):
+                    return False
+            if not self.tasks_are_apart(call, tasks):
+                if whole is None or find_shared(whole, True, shared):
+                    return False
+            for i in range(call.size):
+                task = &tasks[i]
+                if call.pending[i] and is_small(task):
+                    self.compute(&job, task, task.inputs[task.lead].data)
+                    bump_version(<object>call.leaves[i])
+                    call.pending[i] = 0
+            return True
+        finally:
+            if tasks.size() <= MAX_SPARE_TASKS:
+                tasks.swap(spare_tasks)
+
+
+cdef inline bint is_small(Task* task) noexcept:
+    """Whether a loop takes it."""
+    return task.inputs[task.lead].numel <= MAX_NUMEL and not task.is_half
 
 
 cdef inline bint is_larger(Leaf* left, Leaf* right) noexcept:

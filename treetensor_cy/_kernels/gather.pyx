@@ -31,15 +31,17 @@ from treetensor_cy._kernels.leaf cimport (
     describe,
     describe_anywhere,
     is_better_threaded,
+    is_on_device,
     is_plain_type,
-    new_array,
-    new_tensor,
     read_array,
 )
+from treetensor_cy._kernels.making cimport new_array, new_tensor
 from treetensor_cy._kernels.selection cimport Selection, rows_of, select_repeats, select_rows
 from treetensor_cy._kernels.torch_state cimport Mode, has_saved_tensor_hooks
-from treetensor_cy._kernels.views cimport index_views, is_basic_index
+from treetensor_cy._kernels.views cimport index_small_views, index_views, is_basic_index
 from treetensor_cy._walk.call cimport Call
+from treetensor_cy._walk.flat cimport FlatCall, is_on_one_tree, settle
+from treetensor_cy._walk.small cimport SmallCall, has_labels
 from treetensor_cy._walk.tags cimport ARRAY
 
 
@@ -127,20 +129,19 @@ cdef object index_select(tensor, rows, double size):
     return tensor.index_select(0, rows)
 
 
-cdef int gather(Call call, Selection selection, Mode* mode) except -1:
+cdef int gather_data(FlatCall* call, Selection selection, Mode* mode) except -1:
     cdef Leaf leaf
     cdef size_t i
-    cdef list leaves = call.leaves[0]
-    cdef bint as_array = call.binding.data_tag == ARRAY, is_plain
+    cdef bint as_array = call.data_tag == ARRAY, is_plain
     cdef double size
     cdef int64_t length = -1  # of the leaves that `rows` is for
     rows = None
-    if selection is None or len(call.operands) > 1 or call.places[0].argument != 0:
+    if selection is None or not is_on_one_tree(call):
         return 0
-    for i in range(call.pending.size()):
+    for i in range(call.size):
         if not call.pending[i]:
             continue
-        tensor = leaves[i]
+        tensor = <object>call.leaves[i]
         is_plain = read_array(tensor, &leaf) if as_array else describe(tensor, &leaf, mode)
         if not is_plain and (as_array or not describe_with_gradient(tensor, &leaf, mode)):
             continue
@@ -153,9 +154,17 @@ cdef int gather(Call call, Selection selection, Mode* mode) except -1:
         if (not is_plain or is_better_threaded(size)) and suits_index_select(&leaf, selection):
             if leaf.shape[0] != length:
                 rows, length = rows_of(selection), leaf.shape[0]
-            call.settle(i, index_select(tensor, rows, size))
+            settle(call, i, index_select(tensor, rows, size))
         elif is_plain:
-            call.settle(i, gather_leaf(&leaf, selection, as_array))
+            settle(call, i, gather_leaf(&leaf, selection, as_array))
+    return 0
+
+
+cdef int gather(Call call, Selection selection, Mode* mode) except -1:
+    cdef FlatCall flat
+    if selection is None or not call.flatten(&flat) or not is_on_one_tree(&flat):
+        return 0
+    gather_data(&flat, selection, mode)
     if call.has_columns and not call.has_pending() and columns_have_rank(call, selection.depth):
         gather_columns(call, selection)
     return 0
@@ -166,7 +175,19 @@ cdef class Index(Kernel):
     """`tree[index]`: views for integers and slices, else copies."""
 
     def __init__(self):
-        self.reads_packs = True
+        self.reads_packs = self.takes_small_calls = self.moves_small_columns = True
+
+    cdef bint run_small(self, SmallCall* call, Mode* mode) except -1:
+        if call.flat.count != 2 or call.flat.arguments[1].is_leading:
+            return False
+        index = <object>call.flat.arguments[1].value
+        if is_basic_index(index):
+            call.is_vouched_for = True
+            return index_small_views(call, index, mode)
+        if has_labels(call) or is_on_device(<object>call.flat.leaves[0]):
+            return False
+        gather_data(&call.flat, select_rows(index, mode, False), mode)
+        return True
 
     cdef int run(self, Call call, family, Mode* mode) except -1:
         index = call.values[1]

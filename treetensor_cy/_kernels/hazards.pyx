@@ -10,7 +10,12 @@ from libcpp.algorithm cimport find, sort
 from treetensor_cy._walk.tags cimport ARRAY, TENSOR, tag_of
 from treetensor_cy._kernels cimport loops
 from treetensor_cy._kernels.descriptor cimport BOOL, FLOAT16, FROM_NUMBER, FROM_PACK, FROM_TENSOR
-from treetensor_cy._kernels.leaf cimport describe_anywhere, find_extent, locate
+from treetensor_cy._kernels.leaf cimport (
+    describe_anywhere,
+    find_extent,
+    locate,
+    may_be_refused_by_autograd,
+)
 from treetensor_cy._kernels.torch_state cimport Mode
 
 from torch import is_grad_enabled, is_inference_mode_enabled
@@ -53,11 +58,13 @@ cdef bint add_span(Call call, obj, Py_ssize_t position, bint written) except -1:
 
 
 cdef inline void add_extent(Leaf* leaf, Py_ssize_t position, bint written) noexcept:
-    cdef size_t start, stop
+    cdef Span* span
     cdef bint is_number = leaf.origin == FROM_NUMBER or leaf.data == <char*>leaf.scratch
     if leaf.numel > 0 and leaf.origin != FROM_PACK and not is_number:
-        find_extent(leaf, &start, &stop)
-        spans.push_back(Span(start, stop, position, written))
+        spans.emplace_back()  # filled in place: copying fresh fields stalls the processor
+        span = &spans.back()
+        span.position, span.written = position, written
+        find_extent(leaf, &span.start, &span.stop)
 
 
 cdef bint are_apart(Leaf** leaves, size_t written, size_t count) noexcept:
@@ -203,6 +210,9 @@ cdef bint may_be_refused(tensor, Leaf* leaf, Mode* mode) except -1:
             return True
     if describe_anywhere(tensor, &plain, mode):
         return plain.frozen
+    cdef Mode without_grad = Mode(False, mode.inference)
+    if describe_anywhere(tensor, &plain, &without_grad):  # so it records gradients
+        return plain.frozen or may_be_refused_by_autograd(tensor)
     if mode.grad and tensor.requires_grad:
         return tensor.is_leaf or tensor._base is not None
     return not mode.inference and tensor.is_inference()
@@ -212,7 +222,8 @@ cdef inline bint records_grad(tensor, Leaf* leaf, Mode* mode) except -1:
     cdef Leaf plain
     if not mode.grad or leaf.origin != FROM_TENSOR or describe_anywhere(tensor, &plain, mode):
         return False
-    return tensor.requires_grad
+    cdef Mode without_grad = Mode(False, mode.inference)
+    return describe_anywhere(tensor, &plain, &without_grad) or tensor.requires_grad
 
 
 cpdef list doubtful_positions(Call call, bint others_go_first):
@@ -247,7 +258,7 @@ cpdef list doubtful_positions(Call call, bint others_go_first):
             clear = clear and locate(operand, &source) and broadcasts_to(&source, &target)
             clear = clear and (not call.leading or source.ndim in (0, target.ndim))
             if clear and records_grad(operand, &source, &mode):
-                clear = target.origin == FROM_TENSOR and destination._base is None
+                clear = target.origin == FROM_TENSOR and not may_be_refused_by_autograd(destination)
             if clear and k < operands:
                 signature = signature << 16 | type_code(&source)
         if not clear:

@@ -12,6 +12,9 @@ cdef class Kernel:
     cdef object shortcut(self, target, family, tuple args, dict kwargs, Mode* mode):
         return None
 
+    cdef bint run_small(self, SmallCall* call, Mode* mode) except -1:
+        return False
+
     cdef int run(self, Call call, family, Mode* mode) except -1:
         raise NotImplementedError
 

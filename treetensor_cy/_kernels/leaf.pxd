@@ -1,11 +1,17 @@
 from cpython.object cimport PyObject
-from libc.stdint cimport int64_t
+from libc.stdint cimport int64_t, uint64_t
 
 from treetensor_cy._walk.structure cimport StandIn
 from treetensor_cy._kernels.descriptor cimport MAX_DIMS, UNKNOWN, DType, Leaf, Origin
 from treetensor_cy._kernels.dlpack cimport DL_CPU
-from treetensor_cy._kernels.geometry cimport Geometry
 from treetensor_cy._kernels.torch_state cimport Mode
+
+
+# By DType.
+cdef int SIZES[16]
+cdef int DLPACK_CODES[16]
+cdef int TORCH_CODES[16]
+cdef int NUMPY_TYPES[16]
 
 
 cdef class Slot(StandIn):
@@ -24,25 +30,22 @@ cdef bint locate(obj, Leaf* leaf) except -1
 cdef bint read_array(obj, Leaf* leaf) except -1
 cdef bint read_number(obj, Leaf* leaf) except -1
 
+cdef bint find_twins(PyObject*** operands, size_t count, size_t position, char** data) except -1
+cdef bint may_be_refused_by_autograd(tensor) except -1
 cdef bint can_write(obj, Leaf* leaf) noexcept
 cdef void* storage_of(obj) noexcept
 cdef DType dtype_of(torch_dtype) except? UNKNOWN
 cdef object torch_dtype_of(DType dtype)
-cdef int torch_code_of(DType dtype) noexcept
+cdef uint64_t view_keys(tensor) noexcept
 cdef bint is_plain_type(obj) noexcept
 cdef bint is_on_device(obj) noexcept
-cdef object new_tensor(DType dtype, int ndim, int64_t* shape, char** data)
-cdef object new_strided_tensor(DType dtype, int ndim, int64_t* shape, int64_t* strides, char** data)
-cdef object new_array(DType dtype, int ndim, int64_t* shape, char** data)
-cdef object copy_of(Leaf* leaf)
-cdef object tensor_over(array, Leaf* leaf)
-cdef bint can_make_views() noexcept
-cdef object new_view(tensor, Geometry* view)
-cdef object detached(tensor)
 cdef int bump_version(tensor) except -1
 cdef DType default_float() except? UNKNOWN
-cdef int itemsize_of(DType dtype) noexcept
 cdef bint is_better_threaded(double size) except -1
+
+
+cdef inline int itemsize_of(DType dtype) noexcept:
+    return SIZES[<int>dtype]
 
 
 cdef inline bint describe_anywhere(obj, Leaf* leaf, Mode* mode) except -1:

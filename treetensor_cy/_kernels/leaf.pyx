@@ -1,4 +1,4 @@
-"""The leaf descriptor: a tensor's memory, seen from C, and new tensors made from C."""
+"""The leaf descriptor: a tensor's memory, seen from C."""
 
 cimport cython
 cimport numpy as cnp
@@ -6,9 +6,6 @@ from cpython.dict cimport PyDict_GetItemWithError
 from cpython.exc cimport PyErr_Clear
 from cpython.long cimport PyLong_AsLongLongAndOverflow
 from cpython.object cimport Py_TYPE, PyObject
-from cpython.ref cimport Py_DECREF, Py_INCREF
-from libc.stdint cimport uint64_t
-from libc.stdlib cimport free, malloc
 from libc.string cimport memcpy
 
 from treetensor_cy._kernels.copying cimport copy_bytes
@@ -28,14 +25,11 @@ from treetensor_cy._kernels.dlpack cimport (
     DL_CPU,
     DL_FLOAT,
     DL_INT,
-    DL_MAJOR,
     DL_UINT,
-    DLManagedTensor,
     DLTensor,
 )
 from treetensor_cy._kernels.impl cimport Fields, impl_of
-from treetensor_cy._kernels.spares cimport note_new, take_spare
-from treetensor_cy._kernels.symbols cimport Offset, Returned, Sizes, Symbols
+from treetensor_cy._kernels.symbols cimport Symbols
 from treetensor_cy._kernels.torch_state cimport Access, torch_access
 
 import functools
@@ -47,29 +41,19 @@ import torch
 from treetensor_cy._kernels.torch_state import plain_torch
 
 
-cdef extern from "Python.h":
-    bint Py_IsInitialized() nogil
-
-
 cnp.import_array()
 
-# A larger allocation may well fail, and `torch.empty` has the better message.
-cdef int64_t MAX_DIRECT_BYTES = 1 << 22
 cdef int64_t MAX_COPY_BYTES = 1 << 19
 
 cdef Access* access = torch_access()
 cdef Fields fields = access.fields
 cdef Symbols symbols
 cdef int host_device = 0
-cdef object torch_empty = torch.empty, get_default_dtype = torch.get_default_dtype
+cdef object get_default_dtype = torch.get_default_dtype
 cdef object CPU = torch.device("cpu")
 
 cdef list TORCH_DTYPES = [None]
 cdef dict BY_TORCH_DTYPE = {}, BY_SCALAR_TYPE = {}
-cdef int CODES[16]
-cdef int TORCH_CODES[16]
-cdef int NUMPY_TYPES[16]
-cdef int SIZES[16]
 cdef DType BY_CODE_AND_SIZE[8][17]
 cdef DType BY_NUMPY_TYPE[32]
 cdef DType BY_TORCH_TYPE[256]
@@ -79,7 +63,7 @@ cdef int add_dtype(DType dtype, str name, int code) except -1:
     torch_dtype = getattr(torch, name)
     TORCH_DTYPES.append(torch_dtype)
     BY_TORCH_DTYPE[torch_dtype] = <int>dtype
-    CODES[<int>dtype], SIZES[<int>dtype] = code, torch_dtype.itemsize
+    DLPACK_CODES[<int>dtype], SIZES[<int>dtype] = code, torch_dtype.itemsize
     BY_CODE_AND_SIZE[code][SIZES[<int>dtype]] = dtype
     if access.table != NULL:
         probe = torch.empty(1, dtype=torch_dtype, device=CPU)
@@ -157,10 +141,6 @@ cdef DType dtype_of(torch_dtype) except? UNKNOWN:
 
 cdef object torch_dtype_of(DType dtype):
     return TORCH_DTYPES[<int>dtype]
-
-
-cdef int torch_code_of(DType dtype) noexcept:
-    return TORCH_CODES[<int>dtype]
 
 
 cdef bint is_plain_type(obj) noexcept:
@@ -248,6 +228,45 @@ cdef bint describe(obj, Leaf* leaf, Mode* mode) except -1:
         return False
     leaf.frozen = impl[fields.keys] == fields.inference_keys and not mode.inference
     return read_plain(obj, impl, leaf) and leaf.numel > 0
+
+
+cdef bint find_twins(PyObject*** operands, size_t count, size_t position, char** data) except -1:
+    """Whether all differ from the first, a described leaf, only in where their data is."""
+    cdef PyObject* tensor = operands[0][position]
+    if <PyObject*>tensor.ob_type != access.tensor_type:
+        return False
+    cdef Fields at = fields  # a copy, which stays in registers
+    cdef int64_t* first = impl_of(tensor)
+    cdef int64_t* impl
+    cdef int64_t ndim = first[at.ndim], code = first[at.dtype] & 255, differs = ndim > at.max_ndim
+    cdef int64_t itemsize = SIZES[<int>BY_TORCH_TYPE[code]], dim
+    cdef size_t k
+    for k in range(count):
+        tensor = operands[k][position]
+        if differs or <PyObject*>tensor.ob_type != access.tensor_type:
+            return False
+        impl = impl_of(tensor)
+        if impl[at.keys] != first[at.keys] or impl[at.ndim] != ndim or impl[at.storage] == 0:
+            return False
+        data[k] = <char*>(<int64_t*>impl[at.storage])[at.data]
+        differs = (impl[at.dtype] & 255 ^ code) | (data[k] == NULL)
+        if impl[at.autograd] != 0:  # also set in a view
+            differs |= symbols.requires_grad == NULL or symbols.requires_grad(impl)
+        for dim in range(ndim):
+            differs |= impl[at.sizes + dim] ^ first[at.sizes + dim]
+            differs |= impl[at.strides + dim] ^ first[at.strides + dim]
+        data[k] += impl[at.offset] * itemsize
+    return not differs
+
+
+cdef bint may_be_refused_by_autograd(tensor) except -1:
+    """As the target of a write with a gradient: a view, or a leaf of the graph."""
+    if symbols.is_view == NULL or symbols.is_leaf == NULL or symbols.requires_grad == NULL:
+        return tensor._base is not None or (tensor.is_leaf and tensor.requires_grad)
+    if symbols.is_view(as_argument(tensor)):
+        return True
+    cdef bint is_leaf = symbols.is_leaf(as_argument(tensor))
+    return is_leaf and symbols.requires_grad(impl_of(<PyObject*>tensor))
 
 
 cdef inline bint records_gradient(obj, int64_t* impl, Mode* mode) except -1:
@@ -379,75 +398,8 @@ cdef bint read_number(obj, Leaf* leaf) except -1:
     return not overflow
 
 
-cdef object new_tensor(DType dtype, int ndim, int64_t* shape, char** data):
-    return new_strided_tensor(dtype, ndim, shape, NULL, data)
-
-
-cdef object new_strided_tensor(
-    DType dtype, int ndim, int64_t* shape, int64_t* strides, char** data
-):
-    """An ordinary, uninitialised tensor, as `torch.empty` makes. No strides mean row-major."""
-    cdef double size = SIZES[<int>dtype]
-    cdef int64_t row_major[MAX_DIMS]
-    cdef int64_t stride = 1
-    cdef int dim
-    for dim in range(ndim):
-        size *= shape[dim]
-    if not 0 < size <= MAX_DIRECT_BYTES or ndim > MAX_DIMS or symbols.empty == NULL:
-        sizes = [shape[dim] for dim in range(ndim)]
-        tensor = torch_empty(sizes, dtype=TORCH_DTYPES[<int>dtype], device=CPU)
-        if not is_plain_type(tensor):
-            raise RuntimeError("torch.empty did not return a plain tensor")
-        if strides != NULL:
-            tensor.as_strided_(sizes, [strides[dim] for dim in range(ndim)])
-        data[0] = <char*><size_t>tensor.data_ptr()
-        return tensor
-
-    cdef Returned made
-    cdef int64_t* steps
-    cdef int code = TORCH_CODES[<int>dtype]
-    tensor = take_spare(code, ndim, shape, <int64_t>size) if strides == NULL else None
-    if tensor is None:
-        for dim in range(ndim - 1, -1, -1):
-            row_major[dim] = stride
-            stride *= shape[dim]
-        steps = &row_major[0] if strides == NULL else strides
-        made = symbols.empty(Sizes(shape, ndim), Sizes(steps, ndim), code, 0)
-        tensor = symbols.wrap(&made)
-        if strides == NULL:
-            note_new(tensor)
-    data[0] = <char*>(<int64_t*>impl_of(<PyObject*>tensor)[fields.storage])[fields.data]
-    return tensor
-
-
-cdef object new_array(DType dtype, int ndim, int64_t* shape, char** data):
-    array = cnp.PyArray_SimpleNew(ndim, <cnp.npy_intp*>shape, NUMPY_TYPES[<int>dtype])
-    data[0] = cnp.PyArray_BYTES(array)
-    return array
-
-
-cdef bint can_make_views() noexcept:
-    return symbols.as_strided != NULL and symbols.detach != NULL
-
-
-cdef inline uint64_t view_keys(tensor) noexcept:
+cdef uint64_t view_keys(tensor) noexcept:
     return symbols.view_keys if is_plain_cpu(impl_of(<PyObject*>tensor)) else device_keys.view
-
-
-cdef object new_view(tensor, Geometry* view):
-    """For a described tensor."""
-    cdef Offset offset = Offset(impl_of(<PyObject*>tensor)[fields.offset] + view.offset, True)
-    cdef Sizes shape = Sizes(&view.shape[0], view.ndim)
-    cdef Sizes strides = Sizes(&view.strides[0], view.ndim)
-    cdef Returned made = symbols.as_strided(
-        view_keys(tensor), as_argument(tensor), shape, strides, &offset
-    )
-    return symbols.wrap(&made)
-
-
-cdef object detached(tensor):
-    cdef Returned made = symbols.detach(view_keys(tensor), as_argument(tensor))
-    return symbols.wrap(&made)
 
 
 cdef int bump_version(tensor) except -1:
@@ -459,51 +411,9 @@ cdef int bump_version(tensor) except -1:
     return 0
 
 
-cdef void release_array(DLManagedTensor* managed) noexcept nogil:
-    if Py_IsInitialized():
-        with gil:
-            Py_DECREF(<object>managed.context)
-    free(managed)
-
-
-cdef object tensor_over(array, Leaf* leaf):
-    """What `torch.from_numpy` gives; None if the array's memory cannot be shared."""
-    cdef int dim
-    for dim in range(leaf.ndim):
-        if leaf.strides[dim] < 0 or leaf.strides[dim] & (leaf.itemsize - 1):
-            return None
-    if leaf.frozen:
-        return None
-    cdef size_t size = sizeof(DLManagedTensor) + 2 * leaf.ndim * sizeof(int64_t)
-    cdef DLManagedTensor* managed = <DLManagedTensor*>malloc(size)
-    if managed == NULL:
-        raise MemoryError()
-    cdef DLTensor* view = &managed.tensor
-    managed.major, managed.minor, managed.flags = DL_MAJOR, 0, 0
-    managed.context, managed.deleter = <PyObject*>array, release_array
-    view.data, view.byte_offset = leaf.data, 0
-    view.device_type = leaf.device_type if leaf.device else DL_CPU
-    view.device_id = max(0, leaf.device - 1)
-    view.code, view.bits, view.lanes = CODES[<int>leaf.dtype], 8 * leaf.itemsize, 1
-    view.ndim, view.shape = leaf.ndim, <int64_t*>(managed + 1)
-    view.strides = view.shape + view.ndim
-    for dim in range(leaf.ndim):
-        view.shape[dim], view.strides[dim] = leaf.shape[dim], leaf.strides[dim] // leaf.itemsize
-    cdef PyObject* wrapped = NULL
-    Py_INCREF(array)
-    access.table.wrap(managed, &wrapped)
-    tensor = <object>wrapped
-    Py_DECREF(tensor)
-    return tensor
-
-
 cdef DType default_float() except? UNKNOWN:
     dtype = get_default_dtype()
     return FLOAT32 if dtype is TORCH_DTYPES[<int>FLOAT32] else dtype_of(dtype)
-
-
-cdef int itemsize_of(DType dtype) noexcept:
-    return SIZES[<int>dtype]
 
 
 cdef bint is_better_threaded(double size) except -1:
@@ -512,10 +422,3 @@ cdef bint is_better_threaded(double size) except -1:
         return False
     cdef int threads = torch.get_num_threads()
     return threads > 1 and size * threads > 8 * MAX_COPY_BYTES
-
-
-cdef object copy_of(Leaf* leaf):
-    cdef char* data
-    tensor = new_tensor(leaf.dtype, leaf.ndim, leaf.shape, &data)
-    memcpy(data, leaf.data, leaf.numel * leaf.itemsize)
-    return tensor

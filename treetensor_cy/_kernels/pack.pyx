@@ -9,7 +9,8 @@ from libc.string cimport memcmp, memcpy
 
 from treetensor_cy._walk.node cimport new_packed_node
 from treetensor_cy._kernels.descriptor cimport FROM_PACK
-from treetensor_cy._kernels.leaf cimport Slot, copy_of
+from treetensor_cy._kernels.leaf cimport Slot
+from treetensor_cy._kernels.making cimport copy_of
 
 import torch
 

@@ -13,7 +13,8 @@ from treetensor_cy._kernels.descriptor cimport (
     MAX_DIMS,
     UNKNOWN,
 )
-from treetensor_cy._kernels.leaf cimport Slot, describe, new_tensor, same_shape
+from treetensor_cy._kernels.leaf cimport Slot, describe, same_shape
+from treetensor_cy._kernels.making cimport new_tensor
 from treetensor_cy._kernels.pack cimport Cell
 
 import torch

@@ -18,11 +18,10 @@ from treetensor_cy._kernels.leaf cimport (
     describe_data,
     describe_on_device,
     dtype_of,
-    new_array,
-    new_tensor,
     read_array,
     same_shape,
 )
+from treetensor_cy._kernels.making cimport new_array, new_tensor
 from treetensor_cy._kernels.torch_state cimport Mode, read_mode
 from treetensor_cy._walk.match cimport new_matcher
 

@@ -13,7 +13,8 @@ from libcpp.vector cimport vector
 
 from treetensor_cy._kernels.descriptor cimport INT64, Leaf
 from treetensor_cy._kernels.file_lock cimport FileLock
-from treetensor_cy._kernels.leaf cimport describe_data, new_tensor
+from treetensor_cy._kernels.leaf cimport describe_data
+from treetensor_cy._kernels.making cimport new_tensor
 from treetensor_cy._kernels.records cimport Codec, Reading
 from treetensor_cy._kernels.torch_state cimport Mode
 

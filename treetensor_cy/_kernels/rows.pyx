@@ -1,6 +1,8 @@
 """Stack and cat as checked copies."""
 
 cimport cython
+from cpython.object cimport PyObject
+from cpython.sequence cimport PySequence_Fast_ITEMS
 from libc.stdint cimport int64_t
 from libc.string cimport memcpy
 from libcpp.vector cimport vector
@@ -13,18 +15,27 @@ from treetensor_cy._kernels.kernel cimport Kernel
 from treetensor_cy._kernels.leaf cimport (
     default_float,
     describe_data,
+    find_twins,
     is_better_threaded,
     is_on_device,
-    new_array,
-    new_tensor,
 )
+from treetensor_cy._kernels.making cimport new_array, new_tensor
 from treetensor_cy._kernels.torch_state cimport read_mode
 from treetensor_cy._walk.call cimport Call
-from treetensor_cy._walk.tags cimport ARRAY
+from treetensor_cy._walk.flat cimport may_be, settle
+from treetensor_cy._walk.small cimport MAX_SMALL_OPERANDS, SmallCall
+from treetensor_cy._walk.tags cimport ARRAY, NUMBER, Rules, known_tag
 
 import torch
 
+from treetensor_cy._walk import containers
 
+
+ctypedef PyObject** Leaves  # of one operand, by position
+ctypedef char* char_pointer
+
+cdef Rules RULES = containers.TREE_RULES
+cdef int64_t MAX_SMALL_BYTES = 1 << 15
 cdef object torch_stack = torch.stack, torch_cat = torch.cat
 
 
@@ -90,6 +101,47 @@ cdef object join_leaves(Leaf* leaves, Py_ssize_t count, int64_t dim, bint stacki
     return result
 
 
+cdef struct Joining:
+    Leaves* operands
+    Py_ssize_t count
+    int64_t dim
+    bint stacking, as_arrays
+    DType floats     # the dtype that a Python float becomes
+    Leaf* leaves     # room for one of each operand
+    char** sources   # likewise
+
+
+cdef object join_twins(Joining* job):
+    """For tensors of one dtype and shape, whose data follow each other."""
+    cdef Leaf* first = job.leaves
+    cdef int64_t shape[MAX_DIMS]
+    cdef int64_t size = first.numel * first.itemsize
+    cdef Py_ssize_t k
+    cdef char* target
+    shape[0] = job.count if job.stacking else job.count * first.shape[0]
+    for k in range(1, first.ndim + job.stacking):
+        shape[k] = first.shape[k - job.stacking]
+    result = new_tensor(first.dtype, first.ndim + job.stacking, shape, &target)
+    for k in range(job.count):
+        copy_bytes(target + k * size, job.sources[k], size)
+    return result
+
+
+cdef object join_at(Joining* job, size_t position, Mode* mode):
+    cdef Leaf* first = job.leaves
+    cdef Py_ssize_t k
+    if not describe_sample(<object>job.operands[0][position], first, mode, job.floats):
+        return None
+    if job.dim == 0 and first.dense and 0 < first.ndim + job.stacking <= MAX_DIMS:
+        if not job.as_arrays and find_twins(job.operands, job.count, position, job.sources):
+            is_large = is_better_threaded(<double>job.count * first.numel * first.itemsize)
+            return None if is_large else join_twins(job)
+    for k in range(1, job.count):
+        if not describe_sample(<object>job.operands[k][position], &job.leaves[k], mode, job.floats):
+            return None
+    return join_leaves(job.leaves, job.count, job.dim, job.stacking, job.as_arrays)
+
+
 cdef bint holds_cell(Call call, size_t position) except -1:
     cdef Py_ssize_t k
     for k in range(len(call.operands) if call.matcher.saw_trees else 0):
@@ -107,33 +159,74 @@ cdef class Join(Kernel):
 
     def __init__(self, bint stacking):
         self.reads_packs, self.stacking = True, stacking
+        self.takes_small_calls = True
         self.aten = Operator("stack" if stacking else "concat")
 
-    cdef int run(self, Call call, family, Mode* mode) except -1:
-        cdef Py_ssize_t count = len(call.leaves), k
-        dim = call.values[1] if len(call.values) == 2 else 0
-        if len(call.values) > 2 or type(dim) is not int or not -MAX_DIMS <= dim <= MAX_DIMS:
-            return 0
-        if call.keywords not in (None, ("dim",), ("axis",)) or call.places[0].item < 0:
-            return 0
-        if count != len(call.values[0]):
-            return 0
-        cdef bint as_numpy = call.binding.data_tag == ARRAY
-        cdef DType floats = FLOAT64 if as_numpy or "_collating" in call.options else default_float()
-        cdef vector[Leaf] leaves
+    cdef bint start(self, Joining* job, dim, int data_tag, bint is_collating) except -1:
+        if type(dim) is not int or not -MAX_DIMS <= dim <= MAX_DIMS:
+            return False
+        job.dim, job.stacking, job.as_arrays = dim, self.stacking, data_tag == ARRAY
+        job.floats = FLOAT64 if job.as_arrays or is_collating else default_float()
+        return True
+
+    cdef bint run_small(self, SmallCall* call, Mode* mode) except -1:
+        cdef Leaves operands[MAX_SMALL_OPERANDS]
+        cdef Leaf leaves[MAX_SMALL_OPERANDS]
+        cdef char* sources[MAX_SMALL_OPERANDS]
+        cdef Joining job
         cdef size_t i
-        leaves.resize(count)
+        cdef int k, count = call.flat.count
+        if count > 1 and not (may_be(&call.flat, 1, "dim") or may_be(&call.flat, 1, "axis")):
+            return False
+        dim = <object>call.flat.arguments[1].value if count == 2 else 0
+        if count > 2 or not self.start(&job, dim, call.flat.data_tag, False):
+            return False
+        job.operands, job.leaves, job.sources = operands, leaves, sources
+        job.count = call.flat.operands
+        for k in range(job.count):
+            operands[k] = call.leaves[k]
+            for i in range(call.flat.size):
+                tag = known_tag(RULES, operands[k][i])
+                if tag != call.flat.data_tag and (call.has_trees or tag not in (NUMBER, ARRAY)):
+                    return False  # a label, or in a tree a cell
+        for i in range(call.flat.size):  # little is lost if a later leaf is declined
+            if not describe_data(<object>operands[0][i], leaves, mode):
+                return False
+            if leaves[0].numel * leaves[0].itemsize * job.count > MAX_SMALL_BYTES:
+                return False
+        for i in range(call.flat.size):
+            result = join_at(&job, i, mode)
+            if result is None:
+                return False
+            settle(&call.flat, i, result)
+        return True
+
+    cdef int run(self, Call call, family, Mode* mode) except -1:
+        cdef Py_ssize_t count = len(call.leaves)
+        cdef Joining job
+        dim = call.values[1] if len(call.values) == 2 else 0
+        if len(call.values) > 2 or call.keywords not in (None, ("dim",), ("axis",)):
+            return 0
+        if call.places[0].item < 0 or count != len(call.values[0]):
+            return 0
+        if not self.start(&job, dim, call.binding.data_tag, "_collating" in call.options):
+            return 0
+        cdef vector[Leaves] operands
+        cdef vector[Leaf] leaves = vector[Leaf](count)
+        cdef vector[char_pointer] sources = vector[char_pointer](count)
+        cdef size_t i
+        operands.reserve(count)
+        for items in call.leaves:
+            operands.push_back(PySequence_Fast_ITEMS(items))
+        job.operands, job.leaves, job.sources = operands.data(), leaves.data(), sources.data()
+        job.count = count
         for i in range(call.pending.size()):
             if call.unusual[i] and holds_cell(call, i):
                 continue
-            for k in range(count):
-                if not describe_sample((<list>call.leaves[k])[i], &leaves[k], mode, floats):
-                    break
-            else:
-                result = join_leaves(leaves.data(), count, dim, self.stacking, as_numpy)
-                if result is not None:
-                    call.settle(i, result)
-            if call.pending[i] and not call.unusual[i] and not as_numpy:
+            result = join_at(&job, i, mode)
+            if result is not None:
+                call.settle(i, result)
+            elif call.pending[i] and not call.unusual[i] and not job.as_arrays:
                 self.join_by_torch(call, i, dim)
         if call.labels and dim == 0 and not call.has_pending():
             join_columns(call, self.stacking)

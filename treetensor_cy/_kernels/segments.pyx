@@ -17,13 +17,8 @@ from treetensor_cy._kernels.descriptor cimport (
     MAX_DIMS,
     Leaf,
 )
-from treetensor_cy._kernels.leaf cimport (
-    describe,
-    is_better_threaded,
-    new_array,
-    new_tensor,
-    read_array,
-)
+from treetensor_cy._kernels.leaf cimport describe, is_better_threaded, read_array
+from treetensor_cy._kernels.making cimport new_array, new_tensor
 from treetensor_cy._kernels.loops cimport Runs, Ufunc
 from treetensor_cy._kernels.torch_state cimport Mode, read_mode
 

@@ -7,7 +7,8 @@ from libc.string cimport memcpy
 from libcpp.algorithm cimport sort, unique
 
 from treetensor_cy._kernels.descriptor cimport BOOL, INT32, INT64
-from treetensor_cy._kernels.leaf cimport describe_data, new_tensor, same_shape
+from treetensor_cy._kernels.leaf cimport describe_data, same_shape
+from treetensor_cy._kernels.making cimport new_tensor
 
 
 cdef enum:  # what `read_part` found

@@ -198,6 +198,8 @@ cdef void keep_leaves(PyObject* node) noexcept:
     while PyDict_Next(<object>children, &position, NULL, &leaf):
         if <PyObject*>Py_TYPE(<object>leaf) != access.tensor_type or leaf.ob_refcnt != 1:
             continue
+        if impl_of(leaf)[fields.autograd] != 0:  # a view, told without a look at its birth
+            continue
         birth = birth_of(leaf)
         if not is_as_born(leaf, birth) or has_attributes_or_weak_references(leaf):
             continue

@@ -15,13 +15,8 @@ from treetensor_cy._kernels.descriptor cimport (
     DType,
     Leaf,
 )
-from treetensor_cy._kernels.leaf cimport (
-    describe,
-    describe_on_device,
-    itemsize_of,
-    locate,
-    new_tensor,
-)
+from treetensor_cy._kernels.leaf cimport describe, describe_on_device, itemsize_of, locate
+from treetensor_cy._kernels.making cimport new_tensor
 from treetensor_cy._kernels.torch_state cimport Mode, read_mode
 
 import torch

@@ -27,6 +27,10 @@ cdef struct Symbols:
     Returned (*detach)(uint64_t, void*) except +
     void (*bump_version)(void*) except +
     bool (*requires_grad)(void*) except +  # of a TensorImpl
+    bool (*is_leaf)(void*) except +
+    bool (*is_view)(void*) except +
+    bool (*is_grad_enabled)() noexcept
+    bool (*has_function_mode)() noexcept
     # The first argument of `as_strided` and `detach`. It tracks the view, and skips the layer of
     # autograd that has nothing to do for a tensor that records no gradient.
     uint64_t view_keys

@@ -47,6 +47,10 @@ cdef int find_symbols(Symbols* symbols) except -1:
         "_ZN5torch8autograd4impl12bump_versionERKN2at6TensorE"
     )
     (<void**>&found.requires_grad)[0] = address_of("_ZNK3c1010TensorImpl13requires_gradEv")
+    (<void**>&found.is_leaf)[0] = address_of("_ZNK2at10TensorBase7is_leafEv")
+    (<void**>&found.is_view)[0] = address_of("_ZNK2at10TensorBase7is_viewEv")
+    (<void**>&found.is_grad_enabled)[0] = address_of("_ZN3c108GradMode10is_enabledEv")
+    (<void**>&found.has_function_mode)[0] = address_of("_ZN2at4impl27torch_function_mode_enabledEv")
     if found.wrap != NULL and found.empty != NULL and takes_over(&found):
         symbols[0] = found
     return 0

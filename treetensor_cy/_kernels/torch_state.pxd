@@ -19,5 +19,6 @@ cdef struct Access:
 
 
 cdef Access* torch_access() noexcept
+cdef bint is_on_general_path() noexcept
 cdef bint read_mode(Mode* mode) except -1
 cdef bint has_saved_tensor_hooks() except -1

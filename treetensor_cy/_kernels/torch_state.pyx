@@ -12,15 +12,6 @@ import torch
 from torch.autograd import forward_ad
 
 
-cdef extern from "Python.h":
-    ctypedef object (*PyCFunction)(PyObject*, PyObject*)
-    int METH_NOARGS
-    bint PyCFunction_CheckExact(object)
-    int PyCFunction_GET_FLAGS(object)
-    PyCFunction PyCFunction_GET_FUNCTION(object)
-    PyObject* PyCFunction_GET_SELF(object)
-
-
 cdef object NO_LEVEL = -1
 cdef Access access
 cdef Py_ssize_t general_blocks = 0  # how many `general_path` blocks are open, in any thread
@@ -43,26 +34,25 @@ cdef Access* torch_access() noexcept:
     return &access
 
 
-cdef inline bint ask(question) except -1:
-    """Straight to the C function, since these are asked in every call."""
-    if PyCFunction_CheckExact(question) and PyCFunction_GET_FLAGS(question) == METH_NOARGS:
-        return PyCFunction_GET_FUNCTION(question)(PyCFunction_GET_SELF(question), NULL)
-    return question()
+cdef bint is_on_general_path() noexcept:
+    return general_blocks > 0
 
 
 cdef bint read_mode(Mode* mode) except -1:
     """False if something is watching torch's calls, so that each must really be made."""
-    if access.table == NULL or general_blocks > 0:
+    cdef Symbols* symbols = &access.symbols
+    if access.table == NULL or general_blocks > 0 or forward_mode["_current_level"] is not NO_LEVEL:
         return False
-    if forward_mode["_current_level"] is not NO_LEVEL or ask(has_function_mode):
+    if symbols.has_function_mode() if symbols.has_function_mode else has_function_mode():
         return False
-    mode.grad, mode.inference = ask(is_grad_enabled), False
+    mode.grad = symbols.is_grad_enabled() if symbols.is_grad_enabled else is_grad_enabled()
+    mode.inference = False
     if has_default_dispatch_keys():
         return True
     for is_active in INTERCEPTORS:
-        if ask(is_active):
+        if is_active():
             return False
-    mode.inference = ask(is_inference_mode_enabled)
+    mode.inference = is_inference_mode_enabled()
     return True
 
 

@@ -5,6 +5,8 @@ from libc.math cimport sqrt
 from libc.stdint cimport int64_t
 
 from treetensor_cy._walk.call cimport Call
+from treetensor_cy._walk.flat cimport FlatCall, is_on_one_tree, may_be, settle
+from treetensor_cy._walk.small cimport SmallCall
 from treetensor_cy._kernels cimport loops
 from treetensor_cy._kernels.columns cimport columns_have_rank, copy_columns
 from treetensor_cy._kernels.copying cimport MAX_STRIDED_NUMEL, is_readable, read_all
@@ -18,13 +20,8 @@ from treetensor_cy._kernels.descriptor cimport (
     Leaf,
 )
 from treetensor_cy._kernels.kernel cimport Kernel
-from treetensor_cy._kernels.leaf cimport (
-    describe,
-    describe_anywhere,
-    new_tensor,
-    same_shape,
-    torch_dtype_of,
-)
+from treetensor_cy._kernels.leaf cimport describe, describe_anywhere, same_shape, torch_dtype_of
+from treetensor_cy._kernels.making cimport new_tensor
 from treetensor_cy._kernels.packing cimport join_small
 from treetensor_cy._kernels.torch_state cimport Mode, has_saved_tensor_hooks
 
@@ -201,29 +198,41 @@ cdef class SumAlong(Kernel):
     cdef bint is_mean
 
     def __init__(self, bint is_mean):
-        self.reads_packs, self.is_mean = True, is_mean
+        self.reads_packs = self.takes_small_calls = True
+        self.is_mean = is_mean
+
+    cdef bint run_small(self, SmallCall* call, Mode* mode) except -1:
+        self.reduce_all(&call.flat, mode)
+        return True
 
     cdef int run(self, Call call, family, Mode* mode) except -1:
-        cdef Leaf leaf
-        cdef size_t i
-        cdef Py_ssize_t count = len(call.values)
-        cdef tuple names = ("dim", "keepdim")[count - 1 - len(call.keywords or ()) : count - 1]
-        if not 2 <= count <= 3 or call.places[0].argument != 0 or (call.keywords or ()) != names:
-            return 0
-        dim, keepdim = call.values[1], call.values[2] if count == 3 else False
-        if type(dim) is not int or type(keepdim) is not bool or not -MAX_DIMS <= dim < MAX_DIMS:
-            return 0
-        for i in range(call.pending.size()):
-            if not describe(call.results[i], &leaf, mode) or leaf.dtype not in (FLOAT32, FLOAT64):
-                continue
-            if not leaf.dense or leaf.numel > 4 * MAX_SUMMED_NUMEL or leaf.ndim > MAX_DIMS:
-                continue
-            if -leaf.ndim <= dim < leaf.ndim:
-                call.settle(i, self.reduce(&leaf, dim + leaf.ndim if dim < 0 else dim, keepdim))
-        if call.has_columns and dim > 0 and not call.has_pending():
-            if columns_have_rank(call, 1):
+        cdef FlatCall flat
+        if call.flatten(&flat) and self.reduce_all(&flat, mode) and call.has_columns:
+            if call.values[1] > 0 and not call.has_pending() and columns_have_rank(call, 1):
                 copy_columns(call)
         return 0
+
+    cdef bint reduce_all(self, FlatCall* call, Mode* mode) except -1:
+        """False unless the arguments are a `dim`, and maybe `keepdim`."""
+        cdef Leaf leaf
+        cdef size_t i
+        if not 2 <= call.count <= 3 or not is_on_one_tree(call) or not may_be(call, 1, "dim"):
+            return False
+        if call.count == 3 and not may_be(call, 2, "keepdim"):
+            return False
+        given = <object>call.arguments[1].value
+        keepdim = <object>call.arguments[2].value if call.count == 3 else False
+        if type(given) is not int or type(keepdim) is not bool or not -MAX_DIMS <= given < MAX_DIMS:
+            return False
+        cdef int dim = given
+        for i in range(call.size):
+            if not describe(<object>call.leaves[i], &leaf, mode) or not leaf.dense:
+                continue
+            if leaf.dtype not in (FLOAT32, FLOAT64) or leaf.numel > 4 * MAX_SUMMED_NUMEL:
+                continue
+            if -leaf.ndim <= dim < leaf.ndim <= MAX_DIMS:
+                settle(call, i, self.reduce(&leaf, dim + leaf.ndim if dim < 0 else dim, keepdim))
+        return True
 
     cdef object reduce(self, Leaf* leaf, int reduced, bint keepdim):
         cdef int64_t shape[MAX_DIMS]

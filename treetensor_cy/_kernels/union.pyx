@@ -7,7 +7,8 @@ from libcpp.vector cimport vector
 
 from treetensor_cy._kernels cimport loops
 from treetensor_cy._kernels.descriptor cimport BOOL, FLOAT16, FROM_NUMBER, Leaf
-from treetensor_cy._kernels.leaf cimport default_float, new_tensor, read_number
+from treetensor_cy._kernels.leaf cimport default_float, read_number
+from treetensor_cy._kernels.making cimport new_tensor
 from treetensor_cy._kernels.rows cimport describe_sample, join_leaves
 from treetensor_cy._kernels.torch_state cimport Mode, read_mode
 from treetensor_cy._walk.node cimport new_node, open_node

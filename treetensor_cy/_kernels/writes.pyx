@@ -1,8 +1,8 @@
 """`tree[index] = value` as checked copies, planned first and committed later."""
 
 cimport cython
-from cpython.dict cimport PyDict_GetItemWithError, PyDict_Next
 from cpython.object cimport PyObject
+from cpython.sequence cimport PySequence_Fast_ITEMS
 from libc.stdint cimport int64_t
 from libcpp.vector cimport vector
 
@@ -32,22 +32,18 @@ from treetensor_cy._kernels.leaf cimport (
     describe_data,
     is_better_threaded,
     is_plain_type,
+    may_be_refused_by_autograd,
     same_shape,
     torch_dtype_of,
 )
 from treetensor_cy._kernels.selection cimport Selection, select_rows
 from treetensor_cy._kernels.torch_state cimport Mode
 from treetensor_cy._walk.call cimport Call, Planned
-from treetensor_cy._walk.lists cimport push, roomy_list
-from treetensor_cy._walk.node cimport open_node, pack_of
-from treetensor_cy._walk.tags cimport DICT, TENSOR, TREE, Rules, tag_of
+from treetensor_cy._walk.flat cimport Argument, value_at
+from treetensor_cy._walk.small cimport MAX_SMALL_LEAVES, SmallCall
+from treetensor_cy._walk.tags cimport TENSOR
 
 import torch
-
-from treetensor_cy._walk import containers
-
-
-cdef Rules RULES = containers.TREE_RULES
 
 
 cdef struct Copy:
@@ -62,9 +58,6 @@ cdef struct Copy:
 # Most plans live for one call, so each hands its memory on to the next.
 cdef vector[Copy] spare_copies
 cdef size_t MAX_SPARE_COPIES = 256
-
-cdef enum:
-    MAX_UNBOUND_LEAVES = 16
 
 
 cdef bint can_copy(Copy* copy, Selection selection) except -1:
@@ -140,7 +133,8 @@ cdef class RowCopies(Planned):
     cdef Selection selection
     cdef vector[Copy] copies
     cdef size_t count
-    cdef list targets
+    cdef PyObject** targets  # by position
+    cdef list owner  # of the targets, unless the plan is committed at once
     cdef list rounded  # keeps alive the tensors that were made of numbers
     cdef CellWrites cells
 
@@ -151,18 +145,18 @@ cdef class RowCopies(Planned):
         if spare_copies.size() < self.copies.size() <= MAX_SPARE_COPIES:
             self.copies.swap(spare_copies)
 
-    cdef int start(self, Selection selection, list targets) except -1:
+    cdef int start(self, Selection selection, PyObject** targets, size_t count) except -1:
         self.selection, self.targets = selection, targets
         # Sized once: a number's Leaf points into itself.
-        if self.copies.size() < <size_t>len(targets):
-            self.copies.resize(len(targets))
+        if self.copies.size() < count:
+            self.copies.resize(count)
         return 0
 
     cdef bint add(self, size_t position, source, Mode* mode) except -1:
         """False, and nothing is added, unless this leaf's write is a copy that cannot fail."""
         cdef Copy* copy = &self.copies[self.count]
         cdef int depth = self.selection.depth
-        target = self.targets[position]
+        target = <object>self.targets[position]
         if not describe_data(target, &copy.target, mode) or not can_write(target, &copy.target):
             return False
         if not describe_data(source, &copy.source, mode) or copy.target.ndim < depth:
@@ -188,7 +182,7 @@ cdef class RowCopies(Planned):
         for i in range(self.count):
             copy_rows(&self.copies[i], self.selection)
             if self.copies[i].target.origin == FROM_TENSOR:
-                bump_version(self.targets[self.copies[i].position])
+                bump_version(<object>self.targets[self.copies[i].position])
         return 0 if self.cells is None else self.cells.show()
 
 
@@ -200,64 +194,14 @@ cdef RowCopies plan_copies(Call call, index, value, Mode* mode):
     cdef Selection selection = select_rows(index, mode, True)
     if selection is None:
         return None
-    plan.start(selection, call.leaves[0])
+    plan.owner = call.leaves[0]
+    plan.start(selection, PySequence_Fast_ITEMS(plan.owner), len(plan.owner))
     cdef bint any_shared = find_shared(call, False, shared)
     for i in range(call.pending.size()):
         if call.pending[i] and not (any_shared and shared[i]):
             source = value if len(call.leaves) == 1 else (<list>call.leaves[1])[i]
             call.pending[i] = not plan.add(i, source, mode)
     return plan if plan.count else None
-
-
-cdef bint pair_up(tree, value, int data_tag, list targets, list sources, int depth) except -1:
-    """Whether these are few open nodes and data leaves, with the same keys on both sides."""
-    cdef PyObject* key
-    cdef PyObject* child
-    cdef PyObject* found
-    cdef Py_ssize_t cursor = 0
-    cdef int tag = tag_of(RULES, value)
-    if tag_of(RULES, tree) != TREE or depth > MAX_UNBOUND_LEAVES:
-        return False
-    if tag != DICT and (tag != TREE or pack_of(value) is not None):
-        return False
-    cdef dict children = open_node(tree), given = open_node(value) if tag == TREE else value
-    if len(children) != len(given) or len(targets) + len(children) > MAX_UNBOUND_LEAVES:
-        return False
-    while PyDict_Next(children, &cursor, &key, &child):
-        target = <object>child
-        found = PyDict_GetItemWithError(given, <object>key)
-        if found == NULL:
-            return False
-        source = <object>found
-        if tag_of(RULES, target) == data_tag:
-            push(targets, <PyObject*>target)
-            push(sources, <PyObject*>source)
-        elif not pair_up(target, source, data_tag, targets, sources, depth + 1):
-            return False
-    return len(targets) <= MAX_UNBOUND_LEAVES
-
-
-cdef bint write_unbound(tree, index, value, int data_tag, Mode* mode) except -1:
-    """The whole write, if it is a few plain copies: binding would take longer. Else nothing."""
-    cdef list targets = roomy_list(MAX_UNBOUND_LEAVES), sources = roomy_list(MAX_UNBOUND_LEAVES)
-    cdef Leaf* memory[2 * MAX_UNBOUND_LEAVES]
-    cdef size_t i
-    if not pair_up(tree, value, data_tag, targets, sources, 0):
-        return False
-    cdef size_t count = len(targets)
-    cdef Selection selection = select_rows(index, mode, True)
-    if selection is None or count == 0:
-        return False
-    cdef RowCopies plan = RowCopies.__new__(RowCopies)
-    plan.start(selection, targets)
-    for i in range(count):
-        if not plan.add(i, sources[i], mode):
-            return False
-        memory[i], memory[count + i] = &plan.copies[i].target, &plan.copies[i].source
-    if not are_apart(memory, count, 2 * count):
-        return False
-    plan.commit()
-    return True
 
 
 cdef bint torch_cannot_fail(Call call, index, value, Mode* mode) except -1:
@@ -288,7 +232,7 @@ cdef bint torch_cannot_fail(Call call, index, value, Mode* mode) except -1:
             return False
         if selection.ndim > 1:  # torch might take repeated numbers in another order for each leaf
             return False
-        if target._base is not None or (target.is_leaf and target.requires_grad):
+        if copy.target.origin != FROM_TENSOR or may_be_refused_by_autograd(target):
             return False
     return True
 
@@ -298,12 +242,29 @@ cdef class RowWrite(Kernel):
     cdef int data_tag
 
     def __init__(self, int data_tag):
-        self.has_shortcut, self.data_tag = True, data_tag
+        self.takes_small_calls, self.data_tag = True, data_tag
 
-    cdef object shortcut(self, target, family, tuple args, dict kwargs, Mode* mode):
-        if kwargs or len(args) != 3:
-            return None
-        return True if write_unbound(args[0], args[1], args[2], self.data_tag, mode) else None
+    cdef bint run_small(self, SmallCall* call, Mode* mode) except -1:
+        cdef Leaf* memory[2 * MAX_SMALL_LEAVES]
+        cdef Argument* arguments = call.flat.arguments
+        cdef size_t i, count = call.flat.size
+        if call.flat.positional != 3 or arguments[0].leaves == NULL or arguments[1].leaves != NULL:
+            return False
+        cdef Selection selection = select_rows(<object>arguments[1].value, mode, True)
+        if selection is None or arguments[1].is_leading or arguments[2].is_leading:
+            return False
+        if arguments[2].leaves == NULL and type(<object>arguments[2].value) not in (int, float):
+            return False
+        cdef RowCopies plan = RowCopies.__new__(RowCopies)
+        plan.start(selection, call.flat.leaves, count)
+        for i in range(count):
+            if not plan.add(i, <object>value_at(&call.flat, 2, i), mode):
+                return False
+            memory[i], memory[count + i] = &plan.copies[i].target, &plan.copies[i].source
+        if not are_apart(memory, count, 2 * count):
+            return False
+        plan.commit()
+        return True
 
     cdef int run(self, Call call, family, Mode* mode) except -1:
         cdef bint has_rows = len(call.operands) == 2

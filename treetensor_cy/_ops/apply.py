@@ -81,7 +81,8 @@ class Split(Procedure):
     builds_tree = False
 
     def finish(self, call: Call) -> Any:
-        self.move_labels(call)
+        if call.labels:
+            self.move_labels(call)
         return assemble(call, several=True)
 
 

@@ -7,20 +7,37 @@ when they would have nothing to do. `traced.py` has the same order of steps for 
 """
 
 cimport cython
-from cpython.object cimport PyObject
 from cpython.ref cimport Py_INCREF
 from cpython.tuple cimport PyTuple_New, PyTuple_SET_ITEM
 
-from treetensor_cy._kernels.columns cimport keep_columns_along, link_constants, pass_columns_on
+from treetensor_cy._kernels.columns cimport (
+    keep_columns_along,
+    link_constants,
+    pass_columns_on,
+    pass_small_labels_on,
+)
 from treetensor_cy._kernels.links cimport build_rows
 from treetensor_cy._kernels.pack cimport packed_tree
-from treetensor_cy._kernels.torch_state cimport Mode, read_mode
+from treetensor_cy._kernels.torch_state cimport is_on_general_path, read_mode
 from treetensor_cy._walk.call cimport bind_call, holds_tree, recycle
+from treetensor_cy._walk.flat cimport count_pending, first_pending
 from treetensor_cy._walk.node cimport open_node, pack_of
+from treetensor_cy._walk.small cimport (
+    ANY_LEAF,
+    bind_small,
+    bound_in_full,
+    build_small,
+    has_labels,
+    is_regular,
+    path_in,
+    release,
+    run_target,
+)
 from treetensor_cy._walk.tags cimport DICT, TENSOR, TREE, Rules, tag_of
 
 from treetensor_cy._ops.procedure import check_lists_have_rows, first_argument_first
 from treetensor_cy._ops.procedures import PROCEDURES
+from treetensor_cy._table.operation import Action
 from treetensor_cy._table.rules import Along
 from treetensor_cy._walk import containers, errors
 from treetensor_cy._walk.containers import PerOutput
@@ -33,6 +50,7 @@ cdef extern from "Python.h":
 
     unsigned long Py_TPFLAGS_HAVE_VECTORCALL
     Py_ssize_t PyVectorcall_NARGS(size_t)
+    Py_ssize_t PyDict_GET_SIZE(dict)
 
 cdef Rules RULES = containers.TREE_RULES
 cdef type per_batch_type = containers.PerBatch
@@ -46,12 +64,13 @@ cdef class Executor:
 
     def __init__(self, op, method=None):
         self.op, self.method, self.vectorcall = op, method, <void*>call_with_vector
+        self.target = op.target
 
     cdef int load(self) except -1:
         """On first use, since a program calls few of the many operations."""
         op = self.op
         declaration, procedure = op.declaration, PROCEDURES[op.declaration.action]
-        self.target, self.choose, self.kernel = op.target, declaration.choose, declaration.kernel
+        self.choose, self.kernel = declaration.choose, declaration.kernel
         self.family, self.overrides = op.library.tree, op.library.overrides
         self.name, self.maps = op.name, op.title == "map" and self.method is not None
         self.variants, self.own_keywords = {}, declaration.own_keywords
@@ -62,9 +81,16 @@ cdef class Executor:
         self.returns_nothing, self.moves_rows = procedure.returns_nothing, declaration.rows.moves
         is_plainly_along = type(declaration.rows) is Along and not declaration.rows.pairs
         self.dim_argument = declaration.rows.at if is_plainly_along else -1
-        self.stacks = op.name == "stack"
+        self.stacks, self.joins = op.name == "stack", declaration.action == Action.JOIN
         self.moves_constants = procedure.moves_constants
-        self.procedure = procedure
+        needs_steps = self.writes or self.joins or self.checks_pending
+        self.takes_small_calls = self.builds_tree and not needs_steps
+        self.takes_small_labels = self.keeps_shapes
+        if self.kernel is not None:
+            self.takes_small_calls = self.kernel.takes_small_calls
+            self.takes_small_labels |= self.kernel.moves_small_columns
+        self.takes_small_labels &= not (self.checks_labels or self.writes)
+        self.procedure, self.gave_data = procedure, True
         return 0
 
     def __call__(self, *args, **kwargs):
@@ -93,7 +119,7 @@ cdef class Executor:
         for value in kwargs.values():
             if holds_tree(value):
                 return self.dispatch(args, kwargs)
-        return self.op.target(*args, **kwargs)
+        return self.target(*args, **kwargs)
 
     def run_builtin(self, target, tuple args not None, dict kwargs not None):
         """With no regard to overrides, and with `target` as what each leaf gets."""
@@ -105,11 +131,11 @@ cdef class Executor:
         if self.procedure is None:
             self.load()
         if self.maps:
-            if kwargs or len(args) < 2:
+            if len(args) < 2 or kwargs:
                 return self.method(*args, **(kwargs or {}))
             trees = (args[0], *args[2:]) if len(args) > 2 else (args[0],)
             return self.execute(args[1], trees, None)
-        if self.overrides:
+        if PyDict_GET_SIZE(self.overrides):
             override = self.op.override()
             if override is not None:
                 return override(*args, **(kwargs or {}))
@@ -143,8 +169,12 @@ cdef class Executor:
         if kwargs and self.own_keywords and not self.own_keywords.isdisjoint(kwargs):
             options = {key: kwargs[key] for key in kwargs if key in self.own_keywords}
             kwargs = {key: kwargs[key] for key in kwargs if key not in self.own_keywords}
-        elif is_fast and self.kernel.has_shortcut:
-            result = self.kernel.shortcut(target, self.family, args, kwargs, &mode)
+        elif is_fast or (self.kernel is None and not is_on_general_path()):
+            result = None
+            if self.takes_small_calls and self.gave_data:
+                result = self.run_small(target, args, kwargs, &mode)
+            if result is None and is_fast and self.kernel.has_shortcut:
+                result = self.kernel.shortcut(target, self.family, args, kwargs, &mode)
             if result is not None:
                 return None if self.returns_nothing else result
         if self.writes and args and tag_of(RULES, args[0]) == TREE:
@@ -160,12 +190,7 @@ cdef class Executor:
                 check_lists_have_rows(call)
             if is_fast:
                 self.kernel.run(call, self.family, &mode)
-            if call.answer is None and self.needs_preparing(call):
-                call.open_pending()
-                call.was_seen = True
-                self.procedure.prepare(call)
-            if call.answer is None:
-                self.run_pending(call)
+            self.settle_the_rest(call)
         except Exception as error:
             return self.procedure.recover(call, error)
         finally:
@@ -174,6 +199,52 @@ cdef class Executor:
         result = self.result_of(call) if call.answer is None else call.answer
         recycle(call)
         return result
+
+    cdef object run_small(self, target, tuple args, dict kwargs, Mode* mode):
+        """None if it is no `SmallCall`, or the kernel declines it as one."""
+        cdef SmallCall small
+        cdef int data_tag = ANY_LEAF if self.joins else self.binding.data_tag
+        try:
+            if not bind_small(&small, target, args, kwargs, data_tag, self.family, self.joins):
+                return None
+            small.flat.data_tag = self.binding.data_tag
+            if has_labels(&small) and not self.takes_small_labels:
+                return None
+            if not (self.writes or self.joins or is_regular(&small)):
+                return None
+            return self.execute_small(&small, kwargs, mode)
+        finally:
+            release(&small)
+
+    cdef object execute_small(self, SmallCall* small, dict kwargs, Mode* mode):
+        """The same steps. It is bound in full after all if one of them needs Python."""
+        cdef bint are_data = True
+        try:
+            if self.kernel is not None and not self.kernel.run_small(small, mode):
+                return None
+            if self.writes or small.answer != NULL:
+                return <object>(small.flat.arguments[0].value if self.writes else small.answer)
+            small.needs_preparing |= self.checks_pending and not small.is_vouched_for
+            small.needs_preparing &= count_pending(&small.flat) > 0
+            if not small.needs_preparing:
+                are_data = run_target(small, kwargs)
+        except Exception as error:
+            errors.add_path(error, path_in(small, first_pending(&small.flat)))
+            raise
+        if are_data and not small.needs_preparing:
+            if not has_labels(small) or (self.keeps_shapes and pass_small_labels_on(small)):
+                return build_small(small, small.results)
+        cdef Call call = bound_in_full(small, self.binding)
+        call.op, call.options, call.results_are_data = self.op, NO_KEYWORDS, are_data
+        self.settle_the_rest(call)
+        return self.result_of(call)
+
+    cdef int settle_the_rest(self, Call call) except -1:
+        if call.answer is None and self.needs_preparing(call):
+            call.open_pending()
+            call.was_seen = True
+            self.procedure.prepare(call)
+        return self.run_pending(call) if call.answer is None else 0
 
     cdef bint needs_preparing(self, Call call) except -1:
         if call.labels and self.checks_labels:
@@ -218,6 +289,7 @@ cdef class Executor:
         return self.dim_argument >= 0 and keep_columns_along(call, self.dim_argument, PerOutput)
 
     cdef object result_of(self, Call call):
+        self.gave_data = call.results_are_data or self.writes or not self.builds_tree
         if self.writes:
             return None if self.returns_nothing else call.operands[0]
         if not self.builds_tree:

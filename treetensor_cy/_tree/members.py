@@ -6,7 +6,7 @@ import operator
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
-from .._ops import entry, traced
+from .._ops import entry, functions, traced
 from .._ops.executor import Executor
 from .._table.members import mirrored_members
 from .._table.operation import Function, Library, Operation
@@ -49,6 +49,7 @@ def function_for(op: Operation) -> Function:
             else op.target(*args, **kwargs)
         )
 
+    functions.speed_up_function(function)
     return function
 
 

@@ -15,6 +15,7 @@ from .._leaves.labels import convert_with_labels
 from .._ops import traced
 from .._ops.entry import speed_up_construction
 from .._ops.executor import Executor
+from .._ops.functions import speed_up_torch_function
 from .._table.declarations import TABLE, declaration_of, table_name
 from .._table.members import named
 from .._table.operation import Action, Args, Function, Library, Operation
@@ -182,6 +183,9 @@ def operation_for(function: Any) -> Operation:
 @functools.lru_cache(maxsize=4096)
 def _executor_for(function: Any) -> Executor:
     return Executor(operation_for(function))
+
+
+speed_up_torch_function(vars(Tensor)["__torch_function__"].__func__, _executor_for, _TENSOR_WHERE)
 
 
 def wrap_function(function: Any) -> Function:

@@ -2,6 +2,7 @@ cimport cython
 from cpython.object cimport PyObject
 from libcpp.vector cimport vector
 
+from treetensor_cy._walk.flat cimport FlatCall
 from treetensor_cy._walk.match cimport Matcher
 from treetensor_cy._walk.structure cimport Structure
 from treetensor_cy._walk.tags cimport Rules
@@ -29,7 +30,8 @@ cdef class Call:
     cdef readonly Structure structure
     cdef readonly list operands, leaves, results
     cdef public object op, target, answer, options, labels, commits, joined
-    cdef readonly object irregular, leading
+    cdef readonly object irregular
+    cdef readonly tuple leading
     cdef readonly bint was_spread, results_are_data, has_packed_results
     cdef readonly Planned planned
 
@@ -55,6 +57,7 @@ cdef class Call:
     cdef int keep_list(self, PyObject* items) except -1
     cdef int sort_unusual(self) except -1
     cdef int fill(self, list values, list leaves_by_operand, Py_ssize_t position) except -1
+    cdef bint flatten(self, FlatCall* flat) except -1
     cdef object invoke(self, target, list values)
     cdef int settle(self, Py_ssize_t position, result) except -1
     cdef bint has_pending(self) noexcept

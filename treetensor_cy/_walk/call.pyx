@@ -3,10 +3,10 @@
 cimport cython
 from cpython.list cimport PyList_GET_ITEM
 from cpython.object cimport Py_SIZE, PyObject
-from cpython.ref cimport Py_DECREF, Py_INCREF
 from cpython.sequence cimport PySequence_Fast_ITEMS
-from cpython.tuple cimport PyTuple_GET_ITEM, PyTuple_SET_ITEM
+from cpython.tuple cimport PyTuple_GET_ITEM
 
+from treetensor_cy._walk.flat cimport MAX_ARGUMENTS, Argument
 from treetensor_cy._walk.tags cimport (
     ARRAY,
     COLUMN,
@@ -24,32 +24,19 @@ from treetensor_cy._walk.lists cimport empty, is_only_mine, pop, push, replace, 
 from treetensor_cy._walk.match cimport Matcher, is_label, is_node
 from treetensor_cy._walk.node cimport pack_of
 from treetensor_cy._walk.structure cimport Packed, StandIn, is_cell, is_dict_cell, new_structure
-
-import operator
+from treetensor_cy._walk.targets cimport call_target, in_tuple_like
 
 from treetensor_cy._walk import containers, errors
-from treetensor_cy._walk.containers import is_tuple_of_parts, like_outputs
-
-
-cdef extern from "Python.h":
-    ctypedef object (*WithKeywords "PyCFunctionWithKeywords")(PyObject*, object, PyObject*)
-    int METH_VARARGS, METH_KEYWORDS, METH_STATIC
-    bint PyCFunction_CheckExact(object)
-    int PyCFunction_GET_FLAGS(object)
-    void* PyCFunction_GET_FUNCTION(object)
-    PyObject* PyCFunction_GET_SELF(object)
-    object PyObject_Vectorcall(object, PyObject**, size_t, PyObject*)
-    object PyObject_VectorcallMethod(object, PyObject**, size_t, PyObject*)
+from treetensor_cy._walk.containers import is_tuple_of_parts
 
 
 cdef Rules TREE_RULES = containers.TREE_RULES
 cdef object Leading = containers.Leading, PerOutput = containers.PerOutput
-cdef object getitem = operator.getitem
 
 # Making a call's objects would take longer than the work on a small tree, so they are used again.
 cdef Call spare_call = None
-cdef tuple spare_tuple = None
 cdef size_t MAX_RECYCLED_LEAVES = 256
+cdef size_t full_bindings = 0
 
 
 cdef inline bint is_mapping(obj, int tag) except -1:
@@ -97,52 +84,9 @@ cdef inline Packed peek_at(obj):
     return <Packed>pack_of(obj) if tag_of(TREE_RULES, obj) == TREE else None
 
 
-cdef inline bint takes_a_tuple(function) noexcept:
-    """As torch's functions do. Python would make a new one for each call."""
-    if not PyCFunction_CheckExact(function):
-        return False
-    return PyCFunction_GET_FLAGS(function) & ~METH_STATIC == METH_VARARGS | METH_KEYWORDS
-
-
-cdef inline object call_on(function, leaf):
-    global spare_tuple
-    cdef tuple args = spare_tuple or tuple([None])
-    spare_tuple = None
-    swap_in(args, leaf)
-    result = (<WithKeywords>PyCFunction_GET_FUNCTION(function))(
-        PyCFunction_GET_SELF(function), args, NULL
-    )
-    if is_only_mine(args):
-        swap_in(args, None)
-        spare_tuple = args
-    return result
-
-
-cdef inline void swap_in(tuple args, value) noexcept:
-    cdef PyObject* old = PyTuple_GET_ITEM(args, 0)
-    Py_INCREF(value)
-    PyTuple_SET_ITEM(args, 0, value)
-    Py_DECREF(<object>old)
-
-
 cdef inline object call_with(target, list values, tuple keywords):
-    """`target` is a function, or the name of a method."""
-    cdef size_t positional = len(values)
-    cdef PyObject* names = NULL
-    if keywords is not None:
-        positional -= len(keywords)
-        names = <PyObject*>keywords
-    if type(target) is str:
-        if positional == 0:
-            raise TypeError(f"{target}() needs a tensor to be called on")
-        return PyObject_VectorcallMethod(
-            target, PySequence_Fast_ITEMS(values), positional, names
-        )
-    if <size_t>len(values) == positional == 1 and takes_a_tuple(target):
-        return call_on(target, values[0])
-    if target is getitem and positional == 2:
-        return values[0][values[1]]
-    return PyObject_Vectorcall(target, PySequence_Fast_ITEMS(values), positional, names)
+    cdef size_t positional = len(values) - (0 if keywords is None else len(keywords))
+    return call_target(target, PySequence_Fast_ITEMS(values), positional, keywords)
 
 
 cdef class Planned:
@@ -319,6 +263,34 @@ cdef class Call:
                 values[place.argument] = items if is_list else tuple(items)
         return 0
 
+    cdef bint flatten(self, FlatCall* flat) except -1:
+        """False, with the positions alone, for many arguments or a list of trees.
+
+        The leaves in it last until the call is opened.
+        """
+        cdef Argument* argument
+        cdef Py_ssize_t k
+        flat.target, flat.data_tag = <PyObject*>self.target, self.binding.data_tag
+        flat.size, flat.pending = self.pending.size(), self.pending.data()
+        flat.leaves = PySequence_Fast_ITEMS(self.leaves[0])
+        flat.results = PySequence_Fast_ITEMS(self.results)
+        if len(self.values) > MAX_ARGUMENTS:
+            return False
+        flat.count, flat.operands = len(self.values), self.places.size()
+        flat.positional = flat.count - (0 if self.keywords is None else len(self.keywords))
+        for k in range(flat.count):
+            argument = &flat.arguments[k]
+            argument[0] = Argument(PyList_GET_ITEM(self.values, k), NULL, NULL, False)
+            if k >= flat.positional:
+                argument.name = PyTuple_GET_ITEM(self.keywords, k - flat.positional)
+        for k in self.leading:
+            flat.arguments[k].is_leading = True
+        for k in range(flat.operands):
+            if self.places[k].item >= 0:
+                return False
+            flat.arguments[self.places[k].argument].leaves = PySequence_Fast_ITEMS(self.leaves[k])
+        return True
+
     cdef object invoke(self, target, list values):
         return call_with(target, values, self.keywords)
 
@@ -437,7 +409,7 @@ cdef class Call:
                     return None
                 replace(leaves, i, <PyObject*>leaf)
             trees.append(self.structure.build(leaves, family))
-        return like_outputs(example, trees) if trees else None
+        return in_tuple_like(example, trees) if trees else None
 
     def build(self, family):
         return self.structure.build(self.results, family)
@@ -462,6 +434,11 @@ cdef tuple split_values(list values, tuple keywords):
 
 def bind(tuple args not None, dict kwargs, int data_tag, Rules rules not None, bint strict):
     return bind_call(args, kwargs, Binding(data_tag, False, strict), rules)
+
+
+def count_bindings():
+    """For tests: how many calls were not bound as a `SmallCall`."""
+    return full_bindings
 
 
 cdef Call new_call():
@@ -502,11 +479,11 @@ cdef int recycle(Call call) except -1:
 
 
 cdef Call bind_call(tuple args, dict kwargs, Binding binding, Rules rules):
-    global spare_call
+    global spare_call, full_bindings
     cdef Call call = new_call() if spare_call is None else spare_call
     cdef Py_ssize_t argument, item
     cdef int tag
-    spare_call = None
+    spare_call, full_bindings = None, full_bindings + 1
     call.binding, call.results_are_data = binding, True
     call.was_spread = call.has_packed_results = call.has_arrays = call.has_columns = False
     call.is_vouched_for, call.known_rows, call.matcher.saw_trees = False, None, False

@@ -13,21 +13,25 @@ cdef extern from "Python.h":
         Py_ssize_t ob_size
 
 
+cdef extern from *:
+    """
+    // In C, since Cython's code for errors would make it too long to inline.
+    static inline int push(PyObject* items, PyObject* item) {
+        Py_ssize_t size = Py_SIZE(items);
+        if (size >= ((PyListObject*)items)->allocated) return PyList_Append(items, item);
+        Py_INCREF(item);
+        Py_SET_SIZE(items, size + 1);
+        PyList_SET_ITEM(items, size, item);
+        return 0;
+    }
+    """
+    int push(list items, PyObject* item) except -1
+
+
 cdef inline list roomy_list(Py_ssize_t room):
     cdef list items = PyList_New(room)
     (<PyVarObject*>items).ob_size = 0
     return items
-
-
-cdef inline int push(list items, PyObject* item) except -1:
-    cdef Py_ssize_t size = Py_SIZE(items)
-    if size < (<PyListObject*>items).allocated:
-        Py_INCREF(<object>item)
-        (<PyVarObject*>items).ob_size = size + 1
-        PyList_SET_ITEM(items, size, <object>item)
-    else:
-        items.append(<object>item)
-    return 0
 
 
 cdef inline object pop(list items):

@@ -12,6 +12,7 @@ cdef object new_node(cls, dict children)
 cdef object new_packed_node(cls, Deferred pack)
 cdef Deferred pack_of(node)
 cdef dict open_node(node)
+cdef PyObject* children_if_open(PyObject* node) noexcept
 cdef list links_of(node)
 cdef bint skips_python_frames() noexcept
 cdef Py_ssize_t offset_of(cls, name) except -1

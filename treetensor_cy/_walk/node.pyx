@@ -110,6 +110,10 @@ cdef dict open_node(node):
     return <object>slot(node, CHILDREN)[0]
 
 
+cdef PyObject* children_if_open(PyObject* node) noexcept:
+    return slot(<object>node, CHILDREN)[0]
+
+
 cdef list links_of(node):
     """What `_kernels/links.pyx` keeps alive for as long as the node lives."""
     if slot(node, LINKS)[0] == NULL:

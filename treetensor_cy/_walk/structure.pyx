@@ -475,6 +475,8 @@ cdef bint add_plain_leaves(node, list leaves, int depth) except -1:
     return True
 
 
+@cython.binding(False)
+@cython.always_allow_keywords(False)
 def leaves_of(obj):
     cdef list leaves = roomy_list(16)
     TREE_RULES.refresh()

@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
+from .._kernels.converting import convert_small
 from .._leaves.column import Column
 from .._leaves.convert import NUMERIC_KINDS, holds_only_numbers
 from .._leaves.labels import convert_with_labels
+from .._ops.functions import speed_up_array_ufunc
 from .._table.declarations import TABLE, declaration_of
 from .._table.operation import Action, Args, Function, Kwargs, Library, Operation
 from .._tree.base import yield_to_keys
@@ -86,7 +88,9 @@ class ndarray(_Base):
         >>> tnp.ndarray({"x": [1, 2]}).tensor().x
         tensor([1, 2])
         """
-        return as_tensor(self, dtype, device)
+        is_plain = dtype is None and device is None and not walk.is_dynamo_compiling()
+        tree = convert_small(self, Tensor, False) if is_plain else None
+        return as_tensor(self, dtype, device) if tree is None else tree
 
 
 @functools.lru_cache(maxsize=4096)
@@ -98,6 +102,9 @@ def _cached_wrapper(function: Any, method: str = "__call__") -> Function:
         name = f"{module}.{name}"
     target = function if method == "__call__" else getattr(function, method)
     return function_for(Operation(f"np/{name}", target, ndarray._library))
+
+
+speed_up_array_ufunc(ndarray.__array_ufunc__, _cached_wrapper)
 
 
 def is_array_function(value: Any) -> bool:
