@@ -87,7 +87,8 @@ def test_ppo_learns():
 
 def run_doctest(text, scope, name):
     test = doctest.DocTestParser().get_doctest(text, scope, name, name, 0)
-    failed, _ = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(test)
+    # Dynamo deletes its own globals later, and fails if they are gone.
+    failed, _ = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(test, clear_globs=False)
     assert test.examples and not failed
 
 
