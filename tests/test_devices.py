@@ -103,6 +103,18 @@ def test_the_last_write_wins_with_a_sequence_in_a_tuple(rows, device, both_paths
     assert tree.a.tolist() == tree.b.tolist() == [[1], [3], [4]]
 
 
+@pytest.mark.filterwarnings("ignore:Using a non-tuple sequence")
+@pytest.mark.parametrize("index", [[[[0, 1], [1, 2]]], [torch.tensor([[0, 1], [1, 2]]), ...]])
+def test_a_list_that_torch_reads_as_a_tuple(index, device, both_paths):
+    values = torch.tensor([[1.0, 3.0], [2.0, 4.0]], device=device).T
+    tree = ttorch.zeros({"a": (3,), "b": (3,)}, device=device)
+    tree[index] = {"a": values, "b": values.contiguous()}
+    assert tree.a.tolist() == tree.b.tolist() == [1, 3, 4]
+    tree.name = ["x", "y", "z"]
+    assert tree[index].a.equal(tree.a[index])
+    assert tree[index].name.tolist() == [["x", "y"], ["y", "z"]]
+
+
 def test_many_writes_to_few_rows(device):
     rows = ttorch.Tensor({key: torch.arange(3000.0).repeat(500, 1).T for key in "ab"}).to(device)
     tree = ttorch.zeros_like(rows[:3].clone())

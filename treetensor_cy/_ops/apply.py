@@ -35,8 +35,20 @@ def leading(operand: Any) -> Leading:
 
 def clean_index(index: Any, is_numpy: bool) -> Any:
     """For torch, lists and arrays as tensors, made once for all leaves."""
+    if isinstance(index, tuple) or (not is_numpy and _is_read_as_tuple(index)):
+        return tuple(_clean_part(part, is_numpy) for part in index)
+    return _clean_part(index, is_numpy)
+
+
+def _is_read_as_tuple(index: Any) -> bool:
+    """As torch reads a short list of anything but numbers: each item indexes one dimension."""
+    parts = (torch.Tensor, np.ndarray, list, tuple, range, slice, type(None), type(Ellipsis))
+    return isinstance(index, list) and len(index) < 32 and any(isinstance(x, parts) for x in index)
+
+
+def _clean_part(index: Any, is_numpy: bool) -> Any:
     if isinstance(index, tuple):
-        return tuple(clean_index(part, is_numpy) for part in index)
+        return tuple(_clean_part(part, is_numpy) for part in index)
     if isinstance(index, list) and len(index) > 0 and isinstance(index[0], str):
         raise TypeError("a list indexes rows; to choose keys, use pick(*keys)")
     if is_numpy:
