@@ -169,3 +169,8 @@ def test_a_join_has_the_gradient_of_torchs(join, called, dim):
     assert torch_calls(lambda: join(trees, dim)) == [called]
     with pytest.raises(RuntimeError, match=r"sample 1 has shape \[4, 4\]"):
         join([trees[0], ttorch.ones({"x": (4, 4)})], dim)
+
+
+def test_inverting_floats_raises_as_torch_does():
+    with pytest.raises(TypeError, match="only implemented on integer"):
+        _ = ~ttorch.Tensor({"a": torch.ones(2)})

@@ -394,3 +394,29 @@ def test_tuples_of_different_lengths_say_how_to_make_them_ragged():
     with pytest.raises(KeyError, match=r"ids.*unless ragged=\[\.\.\.\] names it"):
         ttorch.collate(samples, ragged=True)
     assert ttorch.collate(samples, ragged=["ids"]).ids.lengths.tolist() == [2, 1]
+
+
+@pytest.mark.parametrize("mapping", [dict, collections.OrderedDict])
+@pytest.mark.parametrize("place", range(3))
+@pytest.mark.parametrize(
+    "join", [ttorch.stack, lambda samples: ttorch.stack_union(samples)[0], ttorch.cat]
+)
+def test_a_join_keeps_floats_exact_beside_a_float64(join, place, mapping):
+    values = [[1.7e9 + 1.5]] * 3
+    values[place] = np.array(values[place])
+    joined = join([mapping(info=mapping(time=value)) for value in values])
+    assert joined.info.time.flatten().tolist() == [1.7e9 + 1.5] * 3
+
+
+def test_an_operand_keeps_floats_exact_beside_a_float64_array():
+    assert ttorch.sub({"t": [1.7e9 + 1.5]}, {"t": np.array([1.7e9])}).t.tolist() == [1.5]
+
+
+def test_cat_with_an_empty_list_keeps_integers():
+    samples = [{"id": []}, {"id": [20240101]}, {"id": []}]
+    assert_same(ttorch.cat(samples).id, torch.tensor([20240101]))
+
+
+def test_both_names_of_uint64_convert():
+    tree = ttorch.Tensor({"array": np.array([5], np.ulonglong), "scalar": np.ulonglong(5)})
+    assert tree.dtype == torch.uint64 and tree.array.item() == tree.scalar.item() == 5

@@ -172,3 +172,9 @@ def test_map_gives_a_numpy_tree():
     assert type(result) is tnp.ndarray and result.a.tolist() == [1, 2] and result.name == ["p", "q"]
     with pytest.raises(RuntimeError, match="name"):
         tree.map(lambda x: x[:1])
+
+
+@pytest.mark.parametrize("join", [np.stack, np.concatenate])
+def test_a_join_has_numpys_memory_order(join):
+    leaf = np.asfortranarray(np.ones((4, 3)))
+    assert join([tnp.asarray({"a": leaf})] * 2).a.strides == join([leaf] * 2).strides

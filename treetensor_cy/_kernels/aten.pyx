@@ -33,6 +33,8 @@ from treetensor_cy._kernels.torch_state cimport has_saved_tensor_hooks, torch_ac
 from treetensor_cy._walk.flat cimport first_pending, is_named, settle, value_at
 from treetensor_cy._walk.lists cimport replace
 
+import operator
+
 import torch
 
 from treetensor_cy._kernels.torch_state import plain_torch
@@ -67,6 +69,7 @@ cdef Empty empty = <Empty>address_of(
     "TypeEES6_INS2_6LayoutEES6_INS2_6DeviceEES6_IbES6_INS2_12MemoryFormatEE"
 )
 
+cdef object invert = operator.invert
 # A larger leaf is worth the binding, which lets other threads run meanwhile.
 cdef int64_t MAX_NUMEL = 32768
 
@@ -208,6 +211,8 @@ cdef class Operator:
         """It stops at a leaf that it cannot take, so an error is the first pending leaf's."""
         cdef size_t i
         if not self.exists() or call.positional != self.arity:
+            return 0
+        if <object>call.target is invert:  # its binding has a check of its own
             return 0
         if call.count > self.arity:
             is_activation = call.count == 2 and is_named(call, 1, "inplace")

@@ -240,7 +240,7 @@ cdef class Launches(Planned):
                 views[0].copy_(sources[0])
                 continue
             torch._foreach_copy_(views, sources)
-            for view in <list>views:
+            for view in <list>views if views[0].is_cuda else ():  # its kernel may bump none
                 bump_version(view)
         for tensor, index, source in self.writes:
             tensor[index] = source

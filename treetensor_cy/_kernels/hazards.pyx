@@ -57,6 +57,17 @@ cdef bint add_span(Call call, obj, Py_ssize_t position, bint written) except -1:
     return True
 
 
+cdef bint add_other_arguments(Call call) except -1:
+    cdef bint located = True
+    for value in call.values:
+        if type(value) is list or type(value) is tuple:
+            for item in value:
+                located &= add_span(call, item, -1, False)
+        elif ARRAY <= tag_of(call.structure.rules, value) <= TENSOR:
+            located &= add_span(call, value, -1, False)
+    return located
+
+
 cdef inline void add_extent(Leaf* leaf, Py_ssize_t position, bint written) noexcept:
     cdef Span* span
     cdef bint is_number = leaf.origin == FROM_NUMBER or leaf.data == <char*>leaf.scratch
@@ -125,12 +136,7 @@ cdef bint find_shared(Call call, bint same_place_is_safe, vector[char]& shared) 
         for i in range(count):
             if call.pending[i]:
                 located &= add_span(call, (<list>call.leaves[k])[i], i, k == 0)
-    for value in call.values:
-        if type(value) is list or type(value) is tuple:
-            for item in value:
-                located &= add_span(call, item, -1, False)
-        elif ARRAY <= tag_of(call.structure.rules, value) <= TENSOR:
-            located &= add_span(call, value, -1, False)
+    located &= add_other_arguments(call)
     if located and are_plainly_apart():
         return False
     shared.assign(count, not located)
@@ -169,6 +175,23 @@ def shared_positions(Call call not None, bint same_place_is_safe):
     if not find_shared(call, same_place_is_safe, shared):
         return []
     return [i for i in range(shared.size()) if shared[i] and call.pending[i]]
+
+
+def outputs_overlap(Call call not None, list outputs not None):
+    """Whether these operands may share memory with anything but their own position's inputs."""
+    cdef bint located = True
+    cdef list positions = call.pending_positions()
+    cdef list written = [(<object>call.leaves)[k] for k in outputs]
+    cdef list read = [leaves for k, leaves in enumerate(call.leaves) if k not in outputs]
+    spans.clear()
+    for leaves in written:
+        for i in positions:
+            located &= add_span(call, leaves[i], i, True)
+    for leaves in read:
+        for i in positions:
+            if not any([leaves[i] is output[i] for output in written]):
+                located &= add_span(call, leaves[i], i, False)
+    return not (add_other_arguments(call) and located and are_plainly_apart())
 
 
 cdef bint loses_nothing(Leaf* source, DType target) noexcept:

@@ -72,6 +72,8 @@ cdef object join_leaves(Leaf* leaves, Py_ssize_t count, int64_t dim, bint stacki
         # From four dimensions on, strides can make torch choose another memory format.
         if not leaf.dense and (dim > 0 or ndim > 3):
             return None
+        if not leaf.dense and as_array and leaf.ndim > 1:  # numpy keeps their order in memory
+            return None
         for d in range(first.ndim):
             if leaf.shape[d] != first.shape[d] and (stacking or d != dim):
                 return None

@@ -20,7 +20,7 @@ def from_numpy(array: np.ndarray) -> torch.Tensor:
         raise TypeError("a masked array would lose its mask; use array.filled(value)")
     if array.flags.behaved:  # aligned and writable
         try:
-            return torch.from_numpy(array)
+            return torch.from_numpy(_with_usual_name(array))
         except ValueError:  # byte-swapped, or strides that torch cannot express
             pass
     return copy_array(np.asarray(array, dtype=array.dtype.newbyteorder("=")).copy())
@@ -28,7 +28,14 @@ def from_numpy(array: np.ndarray) -> torch.Tensor:
 
 def copy_array(array: np.ndarray, device: Any = "cpu") -> torch.Tensor:
     """Unlike `torch.from_numpy`'s, this tensor's storage is torch's own, and can be resized."""
-    return torch.from_numpy(array).to(device, copy=True)
+    return torch.from_numpy(_with_usual_name(array)).to(device, copy=True)
+
+
+def _with_usual_name(array: np.ndarray) -> np.ndarray:
+    """numpy has two types for uint64, and torch knows one."""
+    if torch.compiler.is_compiling() or array.dtype.char != "Q" or not array.dtype.isnative:
+        return array
+    return array.view(np.uint64)
 
 
 def holds_only_numbers(values: Any) -> bool:
@@ -50,9 +57,15 @@ def _from_numbers(value: Any, dtype: Any, device: Any) -> torch.Tensor:
     return torch.tensor(value, dtype=dtype, device=device)
 
 
-def to_precise_leaf(value: Any) -> Any:
-    """With Python's floats as float64."""
-    leaf = to_leaf(value)
+def with_precise_floats(given: list[Any], leaves: list[Any], always: bool = False) -> list[Any]:
+    """`leaves`, which are `given` converted. If one is float64, Python's floats become so too."""
+    wide = (torch.float64, torch.complex128)
+    if not always and not any(isinstance(x, torch.Tensor) and x.dtype in wide for x in leaves):
+        return leaves
+    return [_precise(value, leaf) for value, leaf in zip(given, leaves)]
+
+
+def _precise(value: Any, leaf: Any) -> Any:
     is_python = type(value) is float or isinstance(value, (list, tuple))
     is_real = isinstance(leaf, torch.Tensor) and leaf.is_floating_point()
     return torch.from_numpy(np.array(value)).clone() if is_python and is_real else leaf

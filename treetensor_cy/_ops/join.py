@@ -85,13 +85,15 @@ def _is_data(value: Any) -> bool:
     return walk.tag(value) == TENSOR
 
 
-def _fill_in_empty_lists(call: Call, position: int) -> None:
+def _fill_in_empty_lists(call: Call, position: int, given: list[Any]) -> None:
     """An empty list was converted to floats, but is whatever the other samples are."""
     values = call.values_at(position)
     # In `cat`, an empty list is that of each row; beside a Column it may also be a batch of none.
     ranks_in_cat = [1, 2] if Column in map(type, values) else [2]
     ranks = [1] if call.op.title == "stack" else ranks_in_cat
     empty = [k for k, x in enumerate(values) if _was_empty_list(x, ranks)]
+    if all(isinstance(x, torch.Tensor) for x in values):
+        empty += [k for k, x in enumerate(given) if type(x) is list and not x and k not in empty]
     others = [value for k, value in enumerate(values) if k not in empty]
     for k in empty if others else ():
         like, rows = others[0], values[k].shape[:-1]
@@ -127,9 +129,9 @@ def _convert_samples(call: Call) -> None:
             continue
         if raw and _stack_lists_of_objects(call, position, raw):
             continue
-        for k in [*raw, *_numbers_in_objects(call, position)]:
-            convert_at(call, k, position)
-        _fill_in_empty_lists(call, position)
+        given = call.values_at(position)
+        convert_at(call, [*raw, *_numbers_in_objects(call, position)], position)
+        _fill_in_empty_lists(call, position, given)
         values = call.values_at(position)
         is_data = [isinstance(value, call.op.library.data_types) for value in values]
         if not any(is_data):

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._leaves.convert import to_leaf, to_precise_leaf
+from .._leaves.convert import with_precise_floats
 from .._leaves.kinds import data_kind, kind_of, label_kind
 from .._leaves.labels import all_same
 from .._leaves.rows import Misaligned, RowChange, pad_leading
@@ -48,17 +48,18 @@ def raw_operands(call: Call) -> list[int]:
     return [k for k, operand in enumerate(call.operands) if not isinstance(operand, converted)]
 
 
-def convert_at(call: Call, operand: int, position: int) -> Any:
-    leaves = call.leaves[operand]
-    if call.has_cell(operand, position):
-        return leaves[position]
-    convert: Any = call.op.library.convert
-    is_wide = any(getattr(x[position], "dtype", None) is torch.float64 for x in call.leaves[:2])
-    if convert is to_leaf and (is_wide or call.options.get("_collating")):
-        convert = to_precise_leaf
+def convert_at(call: Call, operands: list[int], position: int) -> None:
+    """These operands' values at one position, unless they are a row's cells."""
+    given = call.values_at(position)
+    values = list(given)
     with errors.at_path(call.structure, position):
-        leaves[position] = convert(leaves[position])
-    return leaves[position]
+        for k in operands:
+            if not call.has_cell(k, position):
+                values[k] = call.op.library.convert(given[k])
+        if operands and not call.op.library.is_numpy:
+            values = with_precise_floats(given, values, bool(call.options.get("_collating")))
+    for k in operands:
+        call.leaves[k][position] = values[k]
 
 
 def set_label(call: Call, position: int, label: Any) -> None:
@@ -77,15 +78,15 @@ def convert_raw(call: Call, lists_are_data: bool) -> None:
     )
     pending = set(call.pending_positions())
     for position in [position for position in call.irregular if position in pending]:
-        for k in raw:
-            if isinstance(call.leaves[k][position], converted):
-                convert_at(call, k, position)
+        values = call.values_at(position)
+        convert_at(call, [k for k in raw if isinstance(values[k], converted)], position)
         values = call.values_at(position)
         if any(
             isinstance(x, data_types) or walk.tag(x) == call.op.library.data_tag for x in values
         ):
             continue
-        value = convert_at(call, 0, position) if 0 in raw else values[0]
+        convert_at(call, [0] if 0 in raw else [], position)
+        value = call.leaves[0][position]
         is_scalar = walk.tag(value) == NUMBER and not call.has_cell(0, position)
         if not isinstance(value, data_types) and not is_scalar:
             set_label(call, position, value)

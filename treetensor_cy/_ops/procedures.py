@@ -1,7 +1,7 @@
 """The procedure of each action in the table."""
 
 from .._table.operation import Action
-from . import apply, assign, casts, describe, join, reduce, update
+from . import apply, assign, casts, describe, join, outputs, reduce, update
 from .procedure import Procedure
 
 PROCEDURES: dict[str, Procedure] = {
@@ -16,7 +16,7 @@ PROCEDURES: dict[str, Procedure] = {
     Action.UPDATE: update.Update(),
     Action.COPY: update.Copy(),
     Action.REDESCRIBE: update.Redescribe(),
-    Action.FILL_OUT: update.FillOut(),
+    Action.FILL_OUT: outputs.FillOut(),
     Action.ASSIGN: assign.Assign(),
     Action.REDUCE: reduce.Reduce(),
     Action.DISTANCE: reduce.Distance(),

@@ -153,9 +153,8 @@ class Equal(Close):
     is_strict = True
 
     def prepare(self, call: Call) -> None:
-        for k in raw_operands(call):
-            for position in call.irregular:
-                convert_at(call, k, position)
+        for position in call.irregular:
+            convert_at(call, raw_operands(call), position)
         super().prepare(call)
 
     def finish(self, call: Call) -> bool:

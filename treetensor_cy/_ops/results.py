@@ -43,6 +43,12 @@ def _is_outputs(result: Any, data: tuple[type, ...]) -> bool:
 
 
 def _by_output(call: Call, results: list[Any], labels: set[int]) -> list[list[Any]]:
+    for position, result in enumerate(results):
+        if position not in labels and not isinstance(result, (tuple, list)):
+            raise RuntimeError(
+                f"the leaf at {errors.format_path(call.structure.path(position))} gives one "
+                f"{type(result).__name__}, where others give several outputs"
+            )
     counts = {
         position: len(result)
         for position, result in enumerate(results)

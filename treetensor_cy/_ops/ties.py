@@ -98,11 +98,15 @@ def untangle(call: Call, same_place_is_safe: bool, copies_sources: bool = True) 
             return
         call.open()
         firsts = check_ties(call, shared)
-    if not copies_sources:
-        return
-    for leaves in call.leaves[1:]:
-        for position in firsts:
-            leaves[position] = _copy(leaves[position])
+    if copies_sources:
+        copy_inputs(call, list(range(1, len(call.operands))), firsts)
+
+
+def copy_inputs(call: Call, operands: list[int], positions: list[int]) -> None:
+    """Copies take the place of these operands' leaves, and of the data outside the trees."""
+    for k in operands:
+        for position in positions:
+            call.leaves[k][position] = _copy(call.leaves[k][position])
     args, kwargs = call.given()
     call.set_given(
         [_copy_unless_tree(x) for x in args], {k: _copy_unless_tree(x) for k, x in kwargs.items()}

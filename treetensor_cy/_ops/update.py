@@ -1,4 +1,4 @@
-"""Operations in place, and into `out=`: check everything that can be checked, then write."""
+"""Operations in place: check everything that can be checked, then write."""
 
 from __future__ import annotations
 
@@ -18,11 +18,11 @@ from .._leaves.labels import all_same
 from .._leaves.rows import Misaligned, RowChange, pad_leading
 from .._table.operation import Args, Kwargs
 from .._table.rules import RANDOM, Rule, Site
-from .._walk import errors, walk
+from .._walk import errors
 from .._walk.call import Call
 from .._walk.traced import invoke
 from .assign import check_destination, plan_label_writes
-from .procedure import Procedure, check_label_stays, check_labels_agree, for_each_label
+from .procedure import Procedure, check_label_stays, for_each_label
 from .ties import untangle
 
 
@@ -197,7 +197,9 @@ class Redescribe(InPlace):
                 if call.op.name in ("resize_", "resize_as_"):
                     _check_resize(call.target, leaf, rest, named)
                 elif call.op.declaration.can_rehearse:
-                    invoke(call.target, (leaf.detach(), *rest), named)
+                    # Unlike `detach()`, `data` does not share the leaf's version.
+                    alias = leaf.data if isinstance(leaf, torch.Tensor) else leaf.detach()
+                    invoke(call.target, (alias, *rest), named)
 
 
 def _check_resize(target: Any, leaf: Any, args: list[Any], kwargs: Kwargs) -> None:
@@ -209,43 +211,12 @@ def _check_resize(target: Any, leaf: Any, args: list[Any], kwargs: Kwargs) -> No
     needed = (
         leaf.storage_offset() + invoke(target, (trial, *args), kwargs).numel()
     ) * leaf.itemsize
-    if _is_fixed(leaf) and needed > leaf.untyped_storage().nbytes():
+    if is_fixed(leaf) and needed > leaf.untyped_storage().nbytes():
         raise RuntimeError(
             "this tensor's memory belongs to an array, a file or another process, and is not "
             "resizable; clone() it first"
         )
 
 
-def _is_fixed(leaf: Any) -> bool:
+def is_fixed(leaf: Any) -> bool:
     return torch.is_tensor(leaf) and has_memory(leaf) and not leaf.untyped_storage().resizable()
-
-
-class FillOut(Procedure):
-    checks_pending = True
-    builds_tree = False
-
-    def checks_labels(self, rule: Rule) -> bool:
-        return True
-
-    def prepare(self, call: Call) -> None:
-        out = call.given()[1]["out"]
-        if not walk.has_tree((out,), {}):
-            found = type(out).__name__
-            raise TypeError(f"{call.op.title} of a tree needs a tree as out=, got {found}")
-        super().prepare(call)
-        for_each_label(call, check_labels_agree)
-        for_each_label(call, check_label_stays)
-        if not call.is_traced:
-            fixed = [leaf for leaf in walk.leaves_of(out) if _is_fixed(leaf)]
-            call.options = {"fixed": [(leaf, leaf.shape, leaf.stride()) for leaf in fixed]}
-
-    def finish(self, call: Call) -> Any:
-        out = call.given()[1]["out"]
-        return out[0] if call.op.library.is_numpy and type(out) is tuple and len(out) == 1 else out
-
-    def recover(self, call: Call | None, error: Exception) -> Any:
-        # As in `resize_`, torch has already changed the shape of a tensor that could not grow.
-        for leaf, shape, strides in () if call is None else call.options.get("fixed", ()):
-            if leaf.shape != shape:
-                leaf.as_strided_(shape, strides)
-        raise error

@@ -12,6 +12,7 @@ import torch
 from .._kernels.union import Union
 from .._leaves.column import Column, are_rows, broadcast_cells, from_array
 from .._leaves.constant import Constant
+from .._leaves.convert import with_precise_floats
 from .._leaves.dense import check_integers_fit
 from .._leaves.labels import as_one_cell_each, data_shapes
 from .._leaves.ragged.tensor import NestedTensor
@@ -94,8 +95,15 @@ def _with_marker(node: Any, path: errors.Path) -> Any:
 
 
 def _convert(values: list[Any], path: errors.Path) -> list[Any]:
+    """A node keeps its values as they are, until each meets those of the other samples."""
     name = errors.format_path(path)
-    return [walk.children(Tensor._convert({name: value}))[name] for value in values]
+
+    def convert(value: Any) -> Any:
+        if walk.has_nodes(value):
+            return walk.convert({name: value}, Tensor, lambda leaf: leaf, None)
+        return Tensor._convert({name: value})
+
+    return with_precise_floats(values, [walk.children(convert(value))[name] for value in values])
 
 
 def _stack_leaf(
