@@ -221,7 +221,7 @@ cdef class Join(Kernel):
         for items in call.leaves:
             operands.push_back(PySequence_Fast_ITEMS(items))
         job.operands, job.leaves, job.sources = operands.data(), leaves.data(), sources.data()
-        job.count = count
+        job.count, call.is_vouched_for = count, True  # plain leaves need no preparing
         for i in range(call.pending.size()):
             if call.unusual[i] and holds_cell(call, i):
                 continue
