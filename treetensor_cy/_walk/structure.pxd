@@ -1,4 +1,5 @@
 from cpython.object cimport PyObject
+from libcpp cimport bool
 from libcpp.vector cimport vector
 
 from treetensor_cy._walk.tags cimport Rules
@@ -6,9 +7,9 @@ from treetensor_cy._walk.node cimport Deferred
 
 
 cdef struct Entry:
-    int tag              # a `Tag`; every leaf is CONSTANT
-    bint keyed            # children pair by key, not by position
-    bint mapping          # becomes a tree node when a tree is built
+    int tag               # a `Tag`; every leaf is CONSTANT
+    bool keyed            # children pair by key, not by position
+    bool mapping          # becomes a tree node when a tree is built
     Py_ssize_t arity      # number of children
     Py_ssize_t end        # index of the entry after this subtree
     Py_ssize_t first      # position of this subtree's first leaf

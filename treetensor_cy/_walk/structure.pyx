@@ -144,10 +144,8 @@ cdef class Structure:
     @cython.final
     cdef int read_node(self, obj, PyObject* key, list leaves, is_leaf, int depth) except -1:
         """Append `obj`. Returns whether it holds data rather than only plain values."""
-        cdef int tag = tag_of(self.rules, obj), child_tag
-        cdef Py_ssize_t at = self.entries.size(), first = len(leaves), size, i = 0, cursor = 0
-        cdef PyObject* child_key
-        cdef PyObject* child
+        cdef int tag = tag_of(self.rules, obj)
+        cdef Py_ssize_t at = self.entries.size(), first = len(leaves), size, i = 0
         cdef Entry* node = add_entry(self, key, first)
         if is_leaf is not None and is_leaf(obj):
             tag = ARRAY
@@ -187,22 +185,7 @@ cdef class Structure:
         node.end = -1
 
         if node.keyed:
-            while i < size and PyDict_Next(children, &cursor, &child_key, &child):
-                i += 1
-                push(self.owned, child_key)
-                if self.rules.for_tensors and not isinstance(<object>child_key, str):
-                    raise errors.bad_key(<object>child_key, self.entry_path(at))
-                child_tag = known_tag(self.rules, child)
-                if child_tag < TREE and is_leaf is None:
-                    add_entry(self, child_key, len(leaves))
-                    push(leaves, child)
-                    holds_data |= child_tag >= ARRAY
-                elif tag == TREE and stays_whole(self.rules, obj, <object>child_key, <object>child):
-                    add_entry(self, child_key, len(leaves))
-                    push(leaves, child)
-                else:
-                    value = <object>child
-                    holds_data |= self.read_node(value, child_key, leaves, is_leaf, depth + 1)
+            i = read_keyed(self, at, obj, children, leaves, is_leaf, depth, &holds_data)
         else:
             while i < size and i < Py_SIZE(children):
                 value = <object>PySequence_Fast_GET_ITEM(children, i)
@@ -405,6 +388,34 @@ cdef class Structure:
         """Reduce bottom-up: `on_leaf(position)` and `on_node(cls, children, context)`."""
         self.check_filled()
         return fold_node(self, 0, on_leaf, on_node)
+
+
+cdef inline Py_ssize_t read_keyed(
+    Structure into, Py_ssize_t at, obj, children, list leaves, is_leaf, int depth, bint* holds_data
+) except -1:
+    """The hot loop of `read_node`. Returns how many children it read."""
+    cdef PyObject* rules = <PyObject*>into.rules  # borrowed, which saves counting references
+    cdef PyObject* owned = <PyObject*>into.owned
+    cdef PyObject* key
+    cdef PyObject* child
+    cdef Py_ssize_t size = into.entries[at].arity, i = 0, cursor = 0
+    cdef bint is_tree = into.entries[at].tag == TREE, needs_names = (<Rules>rules).for_tensors
+    cdef int tag
+    while i < size and PyDict_Next(children, &cursor, &key, &child):
+        i += 1
+        push(<list>owned, key)
+        if needs_names and not isinstance(<object>key, str):
+            raise errors.bad_key(<object>key, into.entry_path(at))
+        tag = known_tag(<Rules>rules, child)
+        if tag < TREE and is_leaf is None:
+            holds_data[0] |= tag >= ARRAY
+        elif not (is_tree and stays_whole(<Rules>rules, obj, <object>key, <object>child)):
+            value = <object>child
+            holds_data[0] |= into.read_node(value, key, leaves, is_leaf, depth + 1)
+            continue
+        add_entry(into, key, Py_SIZE(leaves))
+        push(leaves, child)
+    return i
 
 
 cdef object fold_node(Structure structure, Py_ssize_t at, on_leaf, on_node):
