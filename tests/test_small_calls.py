@@ -3,6 +3,7 @@
 import gc
 import sys
 import weakref
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -11,6 +12,8 @@ import torch.nn.functional as F
 
 import treetensor_cy as ttorch
 import treetensor_cy.numpy as tnp
+from treetensor_cy._kernels.converting import convert_small
+from treetensor_cy._kernels.rows import count_twin_joins
 from treetensor_cy._walk.call import count_bindings
 
 from .generators import outcome
@@ -166,6 +169,25 @@ def test_no_reference_is_left_behind(call):
         gc.collect()
         counts.append(list(map(sys.getrefcount, held)))
     assert counts[1] == counts[2]
+
+
+def test_a_few_values_are_converted_as_on_the_general_path():
+    data = {"a": np.ones((2, 3)).T, "sub": {"n": 1, "x": 0.5, "t": torch.ones(1), "name": "x"}}
+    with ttorch.general_path():
+        expected = ttorch.Tensor(data)
+    assert_same(convert_small(data, ttorch.Tensor, True), expected)
+    arrays = few().numpy()
+    arrays.tensor()  # types are classified when they are first met
+    with mock.patch("treetensor_cy.numpy._tree.as_tensor", side_effect=AssertionError):
+        assert_same(arrays.tensor(), few())
+
+
+@pytest.mark.parametrize("count", [2, 20])
+@pytest.mark.parametrize("join", [torch.stack, torch.cat])
+def test_equal_tensors_are_joined_as_twins(join, count):
+    trees, before = [few(seed) for seed in range(count)], count_twin_joins()
+    assert_same(join(trees), by_hand(lambda *leaves: join(leaves), *trees))
+    assert count_twin_joins() - before == len(trees[0].leaves())
 
 
 ODD_SAMPLES = {

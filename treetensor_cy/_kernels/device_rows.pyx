@@ -39,7 +39,7 @@ from treetensor_cy._kernels.leaf cimport (
 )
 from treetensor_cy._kernels.making cimport can_make_views, new_view
 from treetensor_cy._kernels.selection cimport rows_of, select_rows
-from treetensor_cy._kernels.views cimport index_geometry, is_basic_index
+from treetensor_cy._kernels.view_requests cimport index_geometry, is_basic_index
 from treetensor_cy._walk.call cimport Planned
 
 import torch

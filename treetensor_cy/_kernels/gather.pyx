@@ -38,7 +38,8 @@ from treetensor_cy._kernels.leaf cimport (
 from treetensor_cy._kernels.making cimport new_array, new_tensor
 from treetensor_cy._kernels.selection cimport Selection, rows_of, select_repeats, select_rows
 from treetensor_cy._kernels.torch_state cimport Mode, has_saved_tensor_hooks
-from treetensor_cy._kernels.views cimport index_small_views, index_views, is_basic_index
+from treetensor_cy._kernels.view_requests cimport is_basic_index
+from treetensor_cy._kernels.views cimport index_small_views, index_views
 from treetensor_cy._walk.call cimport Call
 from treetensor_cy._walk.flat cimport FlatCall, is_on_one_tree, settle
 from treetensor_cy._walk.small cimport SmallCall, has_labels

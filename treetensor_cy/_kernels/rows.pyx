@@ -36,6 +36,7 @@ ctypedef char* char_pointer
 
 cdef Rules RULES = containers.TREE_RULES
 cdef int64_t MAX_SMALL_BYTES = 1 << 15
+cdef size_t twin_joins = 0
 cdef object torch_stack = torch.stack, torch_cat = torch.cat
 
 
@@ -113,8 +114,15 @@ cdef struct Joining:
     char** sources   # likewise
 
 
+def count_twin_joins():
+    """For tests, since the other copies give the same result."""
+    return twin_joins
+
+
 cdef object join_twins(Joining* job):
     """For tensors of one dtype and shape, whose data follow each other."""
+    global twin_joins
+    twin_joins += 1
     cdef Leaf* first = job.leaves
     cdef int64_t shape[MAX_DIMS]
     cdef int64_t size = first.numel * first.itemsize

@@ -1,4 +1,4 @@
-"""Views, made by torch's `as_strided` from a geometry that is worked out here.
+"""Views, made by torch's `as_strided` from the geometry of a `Request`.
 
 They are torch's own views, without the cost of its Python bindings. A Column's slots get the same
 geometry as the tensors beside them.
@@ -20,21 +20,27 @@ from treetensor_cy._kernels.columns cimport (
     with_row_major_slots,
 )
 from treetensor_cy._kernels.descriptor cimport FROM_TENSOR, MAX_DIMS, Leaf
-from treetensor_cy._kernels.geometry cimport (
-    Geometry,
-    make_row_major,
-    narrow,
-    numel_of,
-    remove_dim,
-    select,
-    start_from,
-    unsqueeze,
-)
+from treetensor_cy._kernels.geometry cimport Geometry, make_row_major, numel_of, start_from
 from treetensor_cy._kernels.kernel cimport Kernel
 from treetensor_cy._kernels.leaf cimport describe_anywhere, locate
 from treetensor_cy._kernels.making cimport can_make_views, detached, new_view
 from treetensor_cy._kernels.links cimport build_rows
-from treetensor_cy._kernels.selection cimport read_slice
+from treetensor_cy._kernels.view_requests cimport (
+    CHUNK,
+    FLATTEN,
+    INDEX,
+    RESHAPE,
+    SPLIT,
+    UNBIND,
+    UNSQUEEZE,
+    Change,
+    Request,
+    apply,
+    is_small_int,
+    piece_size,
+    split_dim,
+    wrapped,
+)
 from treetensor_cy._walk.flat cimport FlatCall, count_pending, is_on_one_tree, set_result, settle
 from treetensor_cy._walk.small cimport build_small, set_answer
 from treetensor_cy._walk.tags cimport COLUMN, TENSOR, Rules, tag_of
@@ -46,154 +52,6 @@ from treetensor_cy._walk import containers
 
 cdef Rules RULES = containers.TREE_RULES
 cdef Operator ATEN_UNSQUEEZE = Operator("unsqueeze")
-
-cdef enum Change:
-    INDEX
-    UNSQUEEZE
-    FLATTEN
-    RESHAPE
-    UNBIND
-    SPLIT
-    CHUNK
-
-
-cdef struct Request:
-    Change change
-    int count                    # of `numbers`
-    int64_t numbers[MAX_DIMS]    # the call's integer arguments
-    int64_t piece                # which output
-    # Set by `apply`: the dimensions from `first` up to `stop` changed.
-    int first
-    int stop
-
-
-cdef bint is_basic_index(index) except -1:
-    if type(index) is not tuple:
-        return type(index) is int or type(index) is slice or index is None or index is Ellipsis
-    for part in <tuple>index:
-        if type(part) is tuple or not is_basic_index(part):
-            return False
-    return True
-
-
-cdef inline bint is_small_int(value) except -1:
-    return type(value) is int and -(1 << 40) < value < 1 << 40
-
-
-cdef bint apply_part(part, Geometry* view, int* dim, int* source, Request* request) except -1:
-    """`dim` counts the result's dimensions, and `source` the leaf's."""
-    cdef int64_t start, step, count
-    if type(part) is slice:
-        if dim[0] >= view.ndim or not read_slice(part, view.shape[dim[0]], &start, &step, &count):
-            return False
-        narrow(view, dim[0], start, count, step)
-        dim[0] += 1
-        if (<slice>part).start is (<slice>part).stop is (<slice>part).step is None:
-            source[0] += 1
-            return True
-    elif part is None:
-        if not unsqueeze(view, dim[0]):
-            return False
-        dim[0] += 1
-    elif not is_small_int(part) or not select(view, dim[0], part):
-        return False
-    request.first, request.stop = min(request.first, source[0]), source[0] + 1
-    source[0] += part is not None
-    return True
-
-
-cdef bint apply_index(index, Geometry* view, Request* request) except -1:
-    cdef int dim = 0, source = 0, skipped
-    request.first, request.stop = MAX_DIMS, 0
-    if type(index) is not tuple:
-        return index is Ellipsis or apply_part(index, view, &dim, &source, request)
-    skipped = view.ndim
-    for part in <tuple>index:
-        skipped -= part is not None and part is not Ellipsis
-    for part in <tuple>index:
-        if part is not Ellipsis:
-            if not apply_part(part, view, &dim, &source, request):
-                return False
-        elif skipped < 0:
-            return False
-        else:
-            dim, source, skipped = dim + skipped, source + skipped, -1
-    return True
-
-
-cdef bint index_geometry(index, Geometry* view) except -1:
-    cdef Request request
-    return apply_index(index, view, &request)
-
-
-cdef inline int wrapped(int64_t dim, int ndim) noexcept:
-    """-1 if it is out of range."""
-    return -1 if not -ndim <= dim < ndim else dim + ndim if dim < 0 else dim
-
-
-cdef bint reshape(Geometry* view, Request* request) noexcept:
-    cdef int64_t numel = numel_of(view, 0), known = 1
-    cdef int dim, unknown = -1
-    for dim in range(request.count):
-        if request.numbers[dim] == -1 and unknown < 0:
-            unknown = dim
-        elif not 0 < request.numbers[dim] <= numel // known:
-            return False
-        else:
-            known *= request.numbers[dim]
-        view.shape[dim] = request.numbers[dim]
-    if unknown >= 0:
-        view.shape[unknown] = numel // known
-    view.ndim = request.count
-    return numel_of(view, 0) == numel
-
-
-cdef int64_t piece_size(Request* request, int64_t length) noexcept:
-    cdef int64_t given = request.numbers[0]
-    if request.change == CHUNK:
-        return (length - 1) // given + 1
-    return given if request.change == SPLIT else 1
-
-
-cdef inline int split_dim(Request* request, int ndim) noexcept:
-    cdef int at = request.change != UNBIND
-    return wrapped(request.numbers[at] if request.count > at else 0, ndim)
-
-
-cdef bint apply(Request* request, index, Geometry* view, bint is_dense) except -1:
-    cdef int64_t size, start
-    cdef int dim, last
-    if request.change == INDEX:
-        return apply_index(index, view, request)
-    if request.change == RESHAPE:
-        request.first, request.stop = 0, MAX_DIMS + 1
-        if not is_dense or not reshape(view, request):
-            return False
-        make_row_major(view)
-        return True
-    if request.change == UNSQUEEZE:
-        dim = last = wrapped(request.numbers[0], view.ndim + 1)
-        if dim < 0 or not unsqueeze(view, dim):
-            return False
-    elif request.change == FLATTEN:
-        dim = wrapped(request.numbers[0] if request.count > 0 else 0, view.ndim)
-        last = wrapped(request.numbers[1] if request.count > 1 else -1, view.ndim)
-        if not is_dense or not 0 <= dim < last:
-            return False
-        for _ in range(dim, last):
-            view.shape[dim] *= view.shape[dim + 1]
-            remove_dim(view, dim + 1)
-        make_row_major(view)
-    else:
-        dim = last = split_dim(request, view.ndim)
-        size = piece_size(request, view.shape[dim])
-        if request.change == UNBIND:
-            select(view, dim, request.piece)
-        else:
-            start = request.piece * size
-            narrow(view, dim, start, min(size, view.shape[dim] - start), 1)
-    request.first, request.stop = dim, last + 1
-    return True
 
 
 cdef inline bint is_viewable(tensor, Leaf* leaf, Mode* mode) except -1:
@@ -355,7 +213,8 @@ cdef bint make_views(
     if not is_plain_call(call):
         return has_columns
     if not view_all(call, request, index, &outcome, mode):
-        view_with_gradients(call, request, index)
+        if request.change == UNSQUEEZE:
+            unsqueeze_others(call, request.numbers[0])
         return has_columns
     return has_columns and not view_columns(call, whole, request, index, &outcome)
 
@@ -454,12 +313,11 @@ cdef class View(Kernel):
         return 0
 
 
-cdef int view_with_gradients(FlatCall* call, Request* request, index) except -1:
+cdef int unsqueeze_others(FlatCall* call, int64_t dim) except -1:
     """A leaf that records gradients needs the operator itself, for its `grad_fn`."""
     cdef Leaf leaf
     cdef size_t i
-    cdef int64_t dim = request.numbers[0]
-    if request.change != UNSQUEEZE or not ATEN_UNSQUEEZE.exists():
+    if not ATEN_UNSQUEEZE.exists():
         return 0
     for i in range(call.size):
         if call.pending[i] and describe_small(<object>call.leaves[i], &leaf):

@@ -12,12 +12,12 @@ from .._leaves import array
 from .._leaves.dense import check_writable, has_memory
 from .._table.operation import Args, Kwargs
 from .._table.rules import ELEMENTWISE, Rule
-from .._walk import errors, walk
+from .._walk import walk
 from .._walk.call import Call
 from .._walk.traced import invoke
 from .procedure import Procedure, check_label_stays, check_labels_agree, for_each_label, without
 from .ties import copy_inputs
-from .update import is_fixed
+from .update import is_fixed, rehearse
 
 
 class FillOut(Procedure):
@@ -40,7 +40,7 @@ class FillOut(Procedure):
         if call.is_traced:
             return
         if len(call.results) > 1 and call.op.declaration.rows is ELEMENTWISE and not call.leading:
-            _rehearse(call)
+            rehearse(call, call.pending_positions(), _rehearse_one)
         fixed = [leaf for leaf in walk.leaves_of(out) if is_fixed(leaf)]
         call.options = {"fixed": [(leaf, leaf.shape, leaf.stride()) for leaf in fixed]}
 
@@ -85,18 +85,6 @@ def _count_trees(argument: Any) -> int:
 
 def _is_dense(value: Any) -> bool:
     return isinstance(value, np.ndarray) or (isinstance(value, torch.Tensor) and has_memory(value))
-
-
-def _rehearse(call: Call) -> None:
-    """For an elementwise call: raise what some leaf would, without writing."""
-    seen: set[Any] = set()
-    for position in call.pending_positions():
-        try:
-            _rehearse_one(call, *call.arguments(position), seen)
-        except Exception as error:
-            errors.add_path(error, call.structure.path(position))
-            errors.extend_message(error, "nothing was written")
-            raise
 
 
 def _rehearse_one(call: Call, args: Args, kwargs: Kwargs, seen: set[Any]) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -52,7 +53,8 @@ class Update(InPlace):
             untangle(call, same_place_is_safe=True)
             if call.op.declaration.can_rehearse:
                 is_elementwise = call.op.declaration.rows.keeps_shapes
-                _rehearse(call, _doubtful(call) if is_elementwise else call.pending_positions())
+                positions = _doubtful(call) if is_elementwise else call.pending_positions()
+                rehearse(call, positions, _rehearse_one)
 
 
 class Copy(Update):
@@ -135,13 +137,13 @@ def _one_element(value: Any) -> Any:
     return torch.ones(1, dtype=value.dtype, device=value.device)
 
 
-def _rehearse(call: Call, positions: list[int]) -> None:
+def rehearse(call: Call, positions: list[int], try_one: Callable[..., None]) -> None:
     """Raise what torch would raise at these positions, without writing."""
     seen: set[Any] = set()
     call.open()
     for position in positions:
         try:
-            _rehearse_one(call, *pad_leading(*call.arguments(position), call.leading), seen)
+            try_one(call, *pad_leading(*call.arguments(position), call.leading), seen)
         except Exception as error:
             errors.add_path(error, call.structure.path(position))
             errors.extend_message(error, "nothing was written")
